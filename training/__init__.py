@@ -1,0 +1,1 @@
+"""The recipes: supervised fine-tuning, reward models, DPO and PPO."""

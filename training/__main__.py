@@ -1,0 +1,3 @@
+from dschat.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""DeepSpeed-Chat's import paths for step 3."""

@@ -1,0 +1,67 @@
+"""Step 1: supervised fine-tuning. Next-token loss on prompt and answer, through the real EOS."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+if __name__ == "__main__":  # run as part of this checkout, installed or not
+    sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
+    from dschat.utils.entry import run_script
+
+    run_script(__file__)
+
+import torch
+from torch import Tensor
+
+from dschat.utils.config import EOT_TOKEN, SupervisedConfig
+from dschat.utils.data.packing import Pack, sum_by_sequence
+from dschat.utils.data.tokenizing import Encoded
+from dschat.utils.errors import UserError
+from dschat.utils.flags import flag
+from dschat.utils.runtime import ranks
+from dschat.utils.runtime.supervised import Recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTConfig(SupervisedConfig):
+    """Step 1: fine-tunes a language model on prompts and answers."""
+
+    command = "sft"
+
+    sft_only_data_path: tuple[str, ...] = flag((), "More data, which is not shared with steps 2 and 3.")
+    answer_only_loss: bool = flag(False, "Leave the prompt out of the loss.", fixed=True)
+    eot_token: str = flag(EOT_TOKEN, "The token that --add_eot_token adds.")
+    tensorboard_path: str = flag("step1_tensorboard", "Folder for TensorBoard logs.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.eot_token != EOT_TOKEN and not self.add_eot_token:
+            raise UserError("--eot_token needs --add_eot_token.")
+
+    @property
+    def added_token(self) -> str | None:
+        return self.eot_token if self.add_eot_token else None
+
+
+class SFT(Recipe):
+    job = "step1_model"
+
+    def __init__(self, config: SFTConfig, planning: bool = False) -> None:
+        super().__init__(config, planning)
+        self.purpose = "answers_only" if config.answer_only_loss else "sft"
+
+    def count(self, row: Encoded) -> int:
+        return len(row.tokens) - row.start
+
+    def measure(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
+        pack = Pack.predicting([row.tokens for row in rows], [row.start for row in rows], ranks.device())
+        return {"loss": -sum_by_sequence(self.model(pack).logprobs, pack.counts)}
+
+    def describe(self, means: dict[str, float]) -> str:
+        return f"ppl: {torch.tensor(means['loss'], dtype=torch.float64).exp().item()}, loss: {means['loss']}"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    config = SFTConfig.parse(argv)
+    SFT(config).train(whole_paths=config.sft_only_data_path)

@@ -1,0 +1,1 @@
+"""Direct preference optimization, in place of steps 2 and 3."""

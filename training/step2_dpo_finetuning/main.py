@@ -1,0 +1,79 @@
+"""Direct preference optimization: raise the chosen answer and lower the rejected one, relative to the start."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+if __name__ == "__main__":  # run as part of this checkout, installed or not
+    sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
+    from dschat.utils.entry import run_script
+
+    run_script(__file__)
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dschat.utils.config import SupervisedConfig
+from dschat.utils.data.packing import Pack, sum_by_sequence
+from dschat.utils.data.tokenizing import Encoded
+from dschat.utils.flags import flag
+from dschat.utils.runtime import ranks
+from dschat.utils.runtime.frozen import Frozen
+from dschat.utils.runtime.passes import run_without_gradients
+from dschat.utils.runtime.supervised import Recipe
+from dschat.utils.runtime.trained import Trained
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPOConfig(SupervisedConfig):
+    """Fine-tunes a language model directly on pairs of a chosen and a rejected answer."""
+
+    command = "dpo"
+
+    beta: float = flag(0.1, "Higher keeps the model closer to its start.", above=0)
+    label_smoothing: float = flag(
+        0.0, "Share of the pairs that are taken to be the wrong way round.", at_least=0, at_most=1
+    )
+    offload_reference_model: bool = flag(False, "Keep the reference's own weights in host RAM between passes.")
+    num_padding_at_beginning: int = flag(1, "lengths mark the end of each text.", no_effect=True)
+
+
+def dpo_loss(chosen_rewards: Tensor, rejected_rewards: Tensor, label_smoothing: float) -> Tensor:
+    """Per pair. An answer's reward is beta times its summed log-ratio to the reference."""
+    margin = chosen_rewards - rejected_rewards
+    return -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
+
+
+def summed_logprobs(model: Trained | Frozen, rows: Sequence[Encoded]) -> Tensor:
+    """[pairs, 2], from the first differing token on."""
+    texts = [tokens for row in rows for tokens in (row.tokens, row.rejected)]
+    pack = Pack.predicting(texts, [row.start for row in rows for _ in range(2)], ranks.device())
+    return sum_by_sequence(model(pack).logprobs, pack.counts).view(-1, 2)
+
+
+class DPO(Recipe):
+    purpose, job, uses_reference = "dpo", "step2_model", True
+    config: DPOConfig
+
+    def annotate(self, rows: list[Encoded]) -> list[tuple[Encoded, list[float]]]:
+        def work(batch: list[Encoded]) -> list[list[float]]:
+            return summed_logprobs(self.reference, batch).tolist()
+
+        sums = run_without_gradients("reference pass", rows, list(map(len, rows)), self.chunks, [self.reference], work)
+        return list(zip(rows, sums, strict=True))
+
+    def measure(self, rows: Sequence[tuple[Encoded, list[float]]]) -> dict[str, Tensor]:
+        pairs, reference = zip(*rows, strict=True)
+        log_ratios = summed_logprobs(self.model, pairs) - torch.tensor(reference, device=ranks.device())
+        chosen, rejected = (self.config.beta * log_ratios).unbind(1)
+        loss = dpo_loss(chosen, rejected, self.config.label_smoothing)
+        return {"loss": loss, "chosen_score": chosen, "rejected_score": rejected, "acc": (chosen > rejected).float()}
+
+    def describe(self, means: dict[str, float]) -> str:
+        return f"chosen: {means['chosen_score']}, rejected: {means['rejected_score']}, loss: {means['loss']}"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    DPO(DPOConfig.parse(argv)).train()

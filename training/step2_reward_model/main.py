@@ -1,0 +1,75 @@
+"""Step 2: a reward model. A value head learns to score the chosen answer above the rejected one."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+if __name__ == "__main__":  # run as part of this checkout, installed or not
+    sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
+    from dschat.utils.entry import run_script
+
+    run_script(__file__)
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dschat.utils.config import SupervisedConfig
+from dschat.utils.data.packing import Pack
+from dschat.utils.data.tokenizing import Encoded
+from dschat.utils.flags import flag
+from dschat.utils.runtime import ranks
+from dschat.utils.runtime.supervised import Recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardConfig(SupervisedConfig):
+    """Step 2: trains a reward model on pairs of a chosen and a rejected answer."""
+
+    command = "reward"
+
+    learning_rate: float = flag(5e-5, "Peak rate of everything but the adapters.", at_least=0)
+    eval_interval: int = flag(0, "Also evaluate every so many updates.", at_least=0)
+    eval_iters: int = flag(100, "Most batches in one evaluation; 0 for all.", at_least=0)
+    num_padding_at_beginning: int = flag(1, "lengths mark the end of each text.", no_effect=True)
+
+
+def compared_positions(tokens: list[int], first_difference: int) -> range:
+    """A text that ends before the two differ still has its last score."""
+    return range(min(first_difference, len(tokens) - 1), len(tokens))
+
+
+def pair_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
+    """The mean over positions from the first differing token on. The shorter answer keeps its last score."""
+    positions = torch.arange(max(len(chosen), len(rejected)), device=chosen.device)
+    margins = chosen[positions.clamp(max=len(chosen) - 1)] - rejected[positions.clamp(max=len(rejected) - 1)]
+    return -F.logsigmoid(margins).mean()
+
+
+class RewardModelling(Recipe):
+    head, purpose, job = "value", "reward", "step2_model"
+
+    def measure(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
+        texts = [tokens for row in rows for tokens in (row.tokens, row.rejected)]
+        spans = [compared_positions(tokens, row.start) for row in rows for tokens in (row.tokens, row.rejected)]
+        pack = Pack.of(texts, spans, ranks.device())
+        values = self.model(pack).split(pack.counts)
+        chosen, rejected = torch.stack([answer[-1] for answer in values]).view(-1, 2).unbind(1)
+        return {
+            "loss": torch.stack([pair_loss(*pair) for pair in zip(values[::2], values[1::2], strict=True)]),
+            "chosen_score": chosen,
+            "rejected_score": rejected,
+            "acc": (chosen > rejected).float(),
+        }
+
+    def describe(self, means: dict[str, float]) -> str:
+        return (
+            f"chosen_last_scores (higher is better) : {means['chosen_score']}, "
+            f"rejected_last_scores (lower is better) : {means['rejected_score']}, acc (higher is better) : {means['acc']}"
+        )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    config = RewardConfig.parse(argv)
+    RewardModelling(config).train(eval_interval=config.eval_interval, eval_batches=config.eval_iters)

@@ -1,0 +1,1 @@
+"""Step 3: reinforcement learning from a reward model or a reward function."""

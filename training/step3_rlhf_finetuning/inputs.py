@@ -1,0 +1,77 @@
+"""Which models step 3 needs, decided from configs and tokenizers before any weight loads."""
+
+from dataclasses import replace
+
+from dschat.utils.data.sources import prompt_record
+from dschat.utils.memory.workload import Rollouts, Workload
+from dschat.utils.model.rewards import RewardReader
+from dschat.utils.model.source import ModelSource
+from dschat.utils.model.spec import ModelSpec
+from dschat.utils.model.tokenizer import Tokenizer, choose_eos, find_unless_planning, same_tokens, vocabulary_size
+
+from .flags import RLHFConfig
+from .schedule import Schedule
+
+
+class Inputs:
+    def __init__(self, config: RLHFConfig, tokenizer: Tokenizer | None = None, planning: bool = False) -> None:
+        trust = config.trust_remote_code
+        self.actor = ModelSource(config.actor_model_name_or_path, "--actor_model_name_or_path", trust, planning)
+        self._check_length(ModelSpec("actor", self.actor, "language"), config)
+        self.tokenizer = (
+            find_unless_planning(self.actor, config.tokenizer_name_or_path) if tokenizer is None else tokenizer
+        )
+        self.stop_ids: tuple[int, ...] = ()
+        if self.tokenizer is not None:
+            former = self.tokenizer.eos_token_id if config.add_eot_token and not config.eos_token else None
+            choose_eos(self.tokenizer, self.actor, config.eos_token, config.added_token)
+            self.stop_ids = tuple({self.tokenizer.eos_token_id, former} - {None})
+        self.record = prompt_record(config, self.actor.record)
+        self.notes: tuple[str, ...] = ()
+        self.reader: RewardReader | None = None
+        self.reads_actor_tokens = False
+        if config.critic_model_name_or_path:
+            source = ModelSource(config.critic_model_name_or_path, "--critic_model_name_or_path", trust, planning)
+            own = find_unless_planning(source, config.critic_tokenizer_name_or_path, "--critic_tokenizer_name_or_path")
+            self.reader = RewardReader(source, own, config.reward_label, config.added_token)
+            self.reads_actor_tokens = self.reader.is_causal and self._shares_tokens(self.reader)
+
+    def _shares_tokens(self, reader: RewardReader) -> bool:
+        if self.tokenizer is not None and reader.tokenizer is not None:
+            return same_tokens(self.tokenizer, reader.tokenizer)
+        actor, reward = self.actor.config, reader.source.config
+        same = (actor.model_type, actor.vocab_size) == (reward.model_type, reward.vocab_size)
+        how = "equal, as family and vocabulary size agree" if same else "different, as family or vocabulary size differ"
+        self.notes = (f"With no tokenizer files, the two tokenizers are taken as {how}.",)
+        return same
+
+    @staticmethod
+    def _check_length(spec: ModelSpec, config: RLHFConfig) -> None:
+        flags = (
+            f"--max_prompt_seq_len {config.max_prompt_seq_len} plus --max_answer_seq_len {config.max_answer_seq_len}"
+        )
+        spec.check_length(config.sequence_tokens, flags)
+
+    def workload(self, config: RLHFConfig) -> Workload:
+        vocabulary = vocabulary_size(self.tokenizer)
+        actor = ModelSpec.trained("actor", self.actor, "language", vocabulary, config, "actor_")
+        models = {"actor": replace(actor, record=self.record)}
+        outputs = {"actor": "actor"} | ({"actor_ema": "actor_ema"} if config.enable_ema else {})
+        if config.kl_ctl:
+            models["reference"] = actor.as_reference(config.offload_reference_model)
+        if self.reader:
+            stage = 3 if config.critic_zero_stage == 3 else 0
+            models["reward"] = replace(self.reader.spec, zero_stage=stage, offload=config.offload_reward_model)
+        if config.advantage_estimator == "gae":
+            outputs["critic"] = "critic"
+            if self.reader and self.reads_actor_tokens:
+                critic = ModelSpec.trained("critic", self.reader.source, "value", vocabulary, config, "critic_")
+                record = self.record | {"closing_text": self.reader.closing_text}
+                models["critic"] = replace(critic, label=self.reader.spec.label, record=record)
+                self._check_length(critic, config)
+        rows = Schedule(config, prompts=1, ranks=1).most_prompts_at_once * config.samples_per_prompt
+        items = config.per_device_training_batch_size * config.gradient_accumulation_steps
+        if config.ppo_epochs == 1:
+            items = min(items, rows)
+        rollouts = Rollouts(config.max_prompt_seq_len, config.max_answer_seq_len, rows, config.rollout_batch_size)
+        return Workload(models, outputs, items, config.sequence_tokens, 1, rollouts, config.enable_ema, self.notes)

@@ -1,0 +1,273 @@
+"""One rollout and one update, which main.py and the Python API share. To change the loss, edit `Learner.losses`."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dschat.utils.data.packing import Pack, on_device
+from dschat.utils.data.tokenizing import Encoded
+from dschat.utils.model.tokenizer import decode_answer
+from dschat.utils.rollout.decoder import Decoder
+from dschat.utils.rollout.sampler import Request
+from dschat.utils.runtime import passes, ranks, watchdog
+from dschat.utils.runtime.trained import Outcome, Trained, step_together
+
+from . import ppo_math
+from .experience import Sample, answer_lengths, joined, pack_answers, split_answers
+from .flags import RLHFConfig
+from .reward_function import RewardFunction
+from .rewards import Rewards
+from .rlhf_engine import DeepSpeedRLHFEngine
+
+CPU = torch.device("cpu")
+PER_TOKEN_SUMS = ("actor_loss", "critic_loss", "entropy", "logprob_gap", "kl")
+
+
+class Learner:
+    """Its methods take and give lists that are the same on every rank; each rank works on a share."""
+
+    def __init__(self, engine: DeepSpeedRLHFEngine, config: RLHFConfig, function: RewardFunction | None = None) -> None:
+        self.engine, self.config, self.device = engine, config, ranks.device()
+        self.rewards = Rewards(engine, config, function)
+        self.kl_ctl, self.updates_done = config.kl_ctl, 0
+        self.lam = config.lam if config.lam is not None else 1.0 if engine.has_value_head else 0.95
+        self.lockstep = engine.actor.stage == 3 and not engine.chunks.gather_actor
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+
+    def roll_out(self, prompts: Sequence[tuple[int, Encoded]], samples_per_prompt: int = 1) -> list[Sample]:
+        """Answers prompts, each given with its index in the run's order."""
+        watchdog.enter("rollout")
+        started, engine = time.perf_counter(), self.engine
+        own = [(index, prompt, n) for index, prompt in ranks.own_share(prompts) for n in range(samples_per_prompt)]
+        decoder = Decoder(engine.actor.module, engine.chunks, self.device, self.lockstep)
+        with nullcontext() if self.lockstep else engine.actor.whole():
+            answers = decoder.generate([Request(prompt.tokens, index, n) for index, prompt, n in own], engine.sampling)
+        self.seconds["rollout_s"] += ranks.seconds_since(started)
+        samples = []
+        for (index, prompt, _), answer in zip(own, answers, strict=True):
+            text = decode_answer(engine.tokenizer, prompt.tokens, answer.tokens)
+            samples.append(
+                Sample(prompt.tokens, answer.tokens, answer.stopped, index, prompt.text, text, prompt.columns)
+            )
+            samples[-1].sampler_logprobs = answer.logprobs
+        return ranks.concatenate(samples)
+
+    def score(self, samples: list[Sample]) -> None:
+        """Gives each sample its reward and its reference log-probs."""
+        started = time.perf_counter()
+        complete_rewards = self.rewards.start(samples)
+        if reference := self.engine.ref:
+
+            def logprobs(batch: list[Sample]) -> list[np.ndarray]:
+                return split_answers(reference(pack_answers(batch, self.device)).logprobs, batch)
+
+            for sample, result in zip(
+                samples, self.without_gradients("reference pass", samples, [reference], logprobs), strict=True
+            ):
+                sample.ref_logprobs = result
+        complete_rewards()
+        self.seconds["score_s"] += time.perf_counter() - started
+
+    def without_gradients(self, phase: str, samples: Sequence[Any], models: passes.Models, work: Any) -> list[Any]:
+        return passes.run_without_gradients(phase, samples, list(map(len, samples)), self.engine.chunks, models, work)
+
+    @property
+    def trained(self) -> list[Trained]:
+        return [model for model in (self.engine.actor, self.engine.critic) if model]
+
+    def _forward(self, samples: list[Sample], with_entropy: bool = False) -> tuple[Any, Tensor | None]:
+        pack, critic = pack_answers(samples, self.device), self.engine.critic
+        scores = self.engine.actor(pack, with_entropy)
+        return scores, critic(scores.hidden if self.engine.has_value_head else pack) if critic else None
+
+    def remember_old(self, samples: Sequence[Sample]) -> None:
+        """The two passes that PPO needs when an update's own forward pass cannot stand in for them."""
+        if not (samples := [sample for sample in dict.fromkeys(samples) if sample.old_logprobs is None]):
+            return
+        started = time.perf_counter()
+
+        def old(batch: list[Sample]) -> list[tuple[np.ndarray, np.ndarray | None]]:
+            scores, values = self._forward(batch)
+            by_answer = [None] * len(batch) if values is None else split_answers(values, batch)
+            return list(zip(split_answers(scores.logprobs, batch), by_answer, strict=True))
+
+        for sample, result in zip(
+            samples, self.without_gradients("old log-prob pass", samples, self.trained, old), strict=True
+        ):
+            sample.old_logprobs, sample.old_values = result
+        self.seconds["score_s"] += time.perf_counter() - started
+
+    def calibrate_value_head(self, samples: Sequence[Sample]) -> None:
+        """Once, on the first samples with finite rewards: the features' mean and deviation, and the mean return."""
+        head = self.engine.critic.module if self.engine.critic and self.engine.has_value_head else None
+        if head is None or head.is_calibrated or not all(math.isfinite(sample.reward) for sample in samples):
+            return
+
+        def moments(batch: list[Sample]) -> list[tuple[np.ndarray, np.ndarray]]:
+            scores = self.engine.actor(pack_answers(batch, self.device))
+            parts = scores.hidden.split(answer_lengths(batch))
+            sums = torch.stack([torch.stack([part.double().sum(0), part.double().square().sum(0)]) for part in parts])
+            return list(zip(split_answers(scores.logprobs, batch), sums.cpu().numpy(), strict=True))
+
+        logprobs, sums = zip(
+            *self.without_gradients("value head's calibration", samples, [self.engine.actor], moments), strict=True
+        )
+        for sample, own in zip(samples, logprobs, strict=True):
+            sample.old_logprobs, sample.old_values = own, np.zeros_like(own)
+        mean, mean_square = torch.from_numpy(sum(sums) / sum(answer_lengths(samples)))
+        mean_return = float(self._targets(samples, CPU, lam=1.0)[1].mean())
+        head.calibrate(mean, (mean_square - mean**2).clamp(min=0).sqrt(), mean_return)
+        for sample in samples:
+            sample.old_values = np.full(len(sample.answer), mean_return, np.float32)
+
+    def compare_answers(self, samples: list[Sample]) -> None:
+        """Under RLOO and GRPO: each answer's advantage among the answers to its prompt, which must be adjacent."""
+        if self.config.advantage_estimator == "gae":
+            return
+        if self.engine.ref:
+            self.remember_old(samples)
+        returns = torch.tensor([s.reward - self.kl_ctl * s.kl for s in samples], dtype=torch.float64)
+        estimator = ppo_math.rloo_advantages if self.config.advantage_estimator == "rloo" else ppo_math.grpo_advantages
+        advantages = estimator(returns.view(-1, self.config.samples_per_prompt))
+        for sample, advantage in zip(samples, advantages.flatten().tolist(), strict=True):
+            sample.advantage = advantage
+
+    def _targets(
+        self, samples: Sequence[Sample], device: torch.device, logprobs: Tensor | None = None,
+        values: Tensor | None = None, lam: float | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        """Advantages and returns. `logprobs` and `values` stand in for old ones that the samples lack."""
+        lengths = answer_lengths(samples)
+        if self.engine.critic is None:
+            advantages = on_device(np.repeat(np.array([s.advantage for s in samples], np.float32), lengths), device)
+            return advantages, advantages
+        old_logprobs, old_values = (
+            joined(samples, "old_logprobs", device, logprobs),
+            joined(samples, "old_values", device, values),
+        )
+        scores = on_device(np.array([sample.reward for sample in samples], np.float32), device)
+        ref_logprobs = joined(samples, "ref_logprobs", device, old_logprobs)
+        rewards = ppo_math.token_rewards(old_logprobs, ref_logprobs, scores, lengths, self.kl_ctl)
+        return ppo_math.gae(rewards, old_values, lengths, self.config.gamma, self.lam if lam is None else lam)
+
+    def losses(self, samples: list[Sample], whitened: dict[Sample, np.ndarray] | None = None) -> dict[str, Tensor]:
+        """One micro-batch's per-token values. The update trains on `actor_loss` and `critic_loss`."""
+        scores, values = self._forward(samples, with_entropy=True)
+        old_logprobs = joined(samples, "old_logprobs", self.device, scores.logprobs)
+        advantages, returns = self._targets(samples, self.device, scores.logprobs, values)
+        if whitened:
+            advantages = on_device(np.concatenate([whitened[sample] for sample in samples]), self.device)
+        actor_loss = ppo_math.policy_loss(scores.logprobs, old_logprobs, advantages, self.config.cliprange)
+        critic_loss = torch.zeros_like(actor_loss)
+        if values is not None:
+            old_values = joined(samples, "old_values", self.device, values)
+            critic_loss = ppo_math.value_loss(values, old_values, returns, self.config.cliprange_value)
+        return {
+            "actor_loss": actor_loss,
+            "critic_loss": critic_loss,
+            "entropy": scores.entropy,
+            "logprob_gap": (old_logprobs - joined(samples, "sampler_logprobs", self.device, old_logprobs)).abs(),
+            "kl": old_logprobs - joined(samples, "ref_logprobs", self.device, old_logprobs),
+        }
+
+    def update(
+        self,
+        batches: list[list[Sample]],
+        later: Sequence[Sample] = (),
+        blocks: Sequence[list[int]] = (),
+        unsup_coef: float = 0,
+    ) -> tuple[Outcome, dict[str, Any]]:
+        """One optimizer step. `later` are samples that will outlive it; `blocks` are unsupervised text."""
+        samples = [sample for batch in batches for sample in batch]
+        whitened = self._prepare(samples, later)
+        started, engine = time.perf_counter(), self.engine
+        actor_learns = self.updates_done >= self.config.critic_warmup_steps
+        blocks, tokens = blocks if actor_learns else (), sum(answer_lengths(samples))
+        sums = torch.zeros(len(PER_TOKEN_SUMS) + 1, device=self.device)
+        with passes.training(engine.chunks):
+            for micro in passes.micro_batches(
+                samples, list(map(len, samples)), engine.chunks.micro_batch_tokens, self.trained
+            ):
+                watchdog.beat()
+                own = {
+                    name: per_token.sum() * micro.weight
+                    for name, per_token in self.losses(micro.items, whitened).items()
+                }
+                engine.actor.backward(own["actor_loss"] / tokens, micro.last and not blocks)
+                if engine.critic:
+                    engine.critic.backward(own["critic_loss"] / tokens, micro.last)
+                sums[:-1] += torch.stack([own[name].detach() for name in PER_TOKEN_SUMS])
+            if blocks:
+                sums[-1] = self._learn_from_text(blocks, unsup_coef)
+            outcome = step_together(self.trained, held=[] if actor_learns else [engine.actor])
+        if engine.actor_ema and outcome == "applied" and actor_learns:
+            engine.actor_ema.update(len(batches))
+        self.updates_done += 1
+        self.seconds["train_s"] += ranks.seconds_since(started)
+        return outcome, self._metrics(samples, ranks.total(sums).tolist())
+
+    def _prepare(self, samples: list[Sample], later: Sequence[Sample]) -> dict[Sample, np.ndarray] | None:
+        """Runs the old passes if any sample needs them. Returns whitened advantages, if those are wanted."""
+        config = self.config
+        has_old = set(later) & set(samples) or any(sample.old_logprobs is not None for sample in samples)
+        needs_old = has_old or config.whiten_advantages or config.actor_dropout or config.critic_dropout
+        self.remember_old([*samples, *later] if needs_old else later)
+        if not config.whiten_advantages:
+            return None
+        return dict(zip(samples, split_answers(ppo_math.whiten(self._targets(samples, CPU)[0]), samples), strict=True))
+
+    def text_losses(self, blocks: Sequence[list[int]]) -> Tensor:
+        return -self.engine.actor(Pack.predicting(blocks, [1] * len(blocks), self.device)).logprobs
+
+    def _learn_from_text(self, blocks: Sequence[list[int]], coefficient: float) -> Tensor:
+        """It joins the same update, with its own token count as denominator."""
+        actor, lengths, total = self.engine.actor, list(map(len, blocks)), torch.zeros((), device=self.device)
+        for micro in passes.micro_batches(blocks, lengths, self.engine.chunks.micro_batch_tokens, [actor]):
+            watchdog.beat()
+            loss = self.text_losses(micro.items).sum() * micro.weight / (sum(lengths) - len(lengths))
+            actor.backward(coefficient * loss, micro.last)
+            total += loss.detach()
+        return total
+
+    def take_timings(self, sequences: int) -> dict[str, float]:
+        seconds = {name: float(self.seconds.pop(name, 0)) for name in ("rollout_s", "score_s", "train_s")}
+        return seconds | {"samples_per_s": sequences / sum(seconds.values())}
+
+    def state(self) -> dict[str, Any]:
+        return {"kl_ctl": self.kl_ctl, "updates_done": self.updates_done, "texts_cut": self.rewards.texts_cut}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.kl_ctl = state["kl_ctl"] if self.config.target_kl else self.config.kl_ctl
+        self.updates_done, self.rewards.texts_cut = state["updates_done"], state["texts_cut"]
+
+    def _metrics(self, samples: list[Sample], sums: list[float]) -> dict[str, Any]:
+        tokens, totals = sum(answer_lengths(samples)), dict(zip(PER_TOKEN_SUMS, sums, strict=False))
+        kl, kl_ctl = totals["kl"] / len(samples), self.kl_ctl
+        if self.config.target_kl and math.isfinite(kl) and self.updates_done > self.config.critic_warmup_steps:
+            self.kl_ctl = ppo_math.adapted_kl_ctl(kl_ctl, kl, self.config.target_kl)
+        with np.errstate(invalid="ignore"):
+            scores = np.array([sample.score for sample in samples])
+            reward, spread = float(scores.mean()), float(scores.std())
+        return {
+            "reward": reward,
+            "reward_std": spread,
+            "clipped_share": sum(sample.was_clipped for sample in samples) / len(samples),
+            "stopped_share": sum(sample.stopped for sample in samples) / len(samples),
+            "kl": kl if self.engine.ref else None,
+            "kl_ctl": kl_ctl,
+            "entropy": totals["entropy"] / tokens,
+            "answer_len": tokens / len(samples),
+            "actor_loss": totals["actor_loss"] / tokens,
+            "critic_loss": totals["critic_loss"] / tokens if self.engine.critic else None,
+            "unsupervised_loss": sums[-1],
+            "logprob_gap": totals["logprob_gap"] / tokens,
+            "reward_texts_cut": self.rewards.texts_cut,
+            "learning_rate": self.engine.actor.learning_rate,
+        }

@@ -1,0 +1,124 @@
+"""What step 3 prints and records: DeepSpeed-Chat's log lines, TensorBoard scalars and rollouts.jsonl."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dschat.utils import log
+from dschat.utils.runtime import ranks
+from dschat.utils.runtime.run import Run
+
+from .experience import Sample
+from .flags import RLHFConfig
+from .rlhf_engine import DeepSpeedRLHFEngine
+from .schedule import Round
+
+REWARD_EMA_DECAY = 0.9
+SHOWN_ANSWERS = 6
+
+
+def print_answers(samples: Sequence[Sample], step: int) -> None:
+    log.say(f"--- prompt --> step={step}, rank=0, {[sample.prompt_text for sample in samples]}")
+    log.say(f"--- ans    --> step={step}, rank=0, {[sample.answer_text for sample in samples]}")
+
+
+class Logs:
+    def __init__(self, run: Run, config: RLHFConfig, engine: DeepSpeedRLHFEngine, prompts: int) -> None:
+        self.run, self.config, self.engine, self.prompts = run, config, engine, prompts
+        self.generation_batch = config.per_device_generation_batch_size * ranks.count()
+        self.reward_ema: float | None = None
+        self.samples_trained = 0
+        if config.ppo_epochs == 1 and not (config.whiten_advantages or config.actor_dropout or config.critic_dropout):
+            log.say(
+                "A sequence that is used only in the update that sampled it takes its old log-probs and values from "
+                "the training pass itself, so neither --cliprange nor --cliprange_value can act on it."
+            )
+
+    def state(self) -> dict[str, Any]:
+        early = self.run.records.summary.get("early_answers", [])
+        return {"reward_ema": self.reward_ema, "samples_trained": self.samples_trained, "early_answers": early}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.reward_ema, self.samples_trained = state["reward_ema"], state["samples_trained"]
+        self.run.records.summary["early_answers"] = state["early_answers"]
+
+    def _place(self, position: int) -> tuple[int, int]:
+        """The epoch of a prompt, and its generation batch within that epoch."""
+        epoch, offset = divmod(position, self.prompts)
+        return epoch, offset // self.generation_batch
+
+    def rollout(self, samples: list[Sample]) -> None:
+        config, step, records = self.config, self.run.step, self.run.records
+        rows = [{"step": step, "prompt": s.prompt_text, "answer": s.answer_text, "score": s.score} for s in samples]
+        if config.save_rollouts:
+            records.append("rollouts.jsonl", rows)
+        # The report shows a few answers even of a run that saves none.
+        records.summary.setdefault("early_answers", rows[:SHOWN_ANSWERS])
+        records.summary["late_answers"] = rows[:SHOWN_ANSWERS]
+        size = self.generation_batch * config.samples_per_prompt
+        for start in range(0, len(samples) if config.print_answers else 0, size):
+            if (number := self._place(samples[start].index)[1]) % config.print_answers_interval == 0:
+                print_answers(samples[start : start + size], number)
+
+    def update(self, metrics: dict[str, Any], sequences: int, rounds: list[Round], is_last: bool) -> None:
+        self.samples_trained += sequences
+        for role, model in (("actor", self.engine.actor), ("critic", self.engine.critic)):
+            if model:
+                self.run.records.add_engine_scalars(
+                    f"step3_{role}", metrics[f"{role}_loss"], model.learning_rate, self.samples_trained
+                )
+        fresh = [round for round in rounds if not round.history]
+        for round in rounds:
+            shares = {
+                "rollout_s": metrics["rollout_s"] / len(fresh) if round in fresh else 0.0,
+                "train_s": (metrics["train_s"] + metrics["score_s"]) / len(rounds),
+            }
+            losses = {name: metrics[name] or 0.0 for name in ("actor_loss", "critic_loss", "unsupervised_loss")}
+            round.history.append(losses | shares)
+            if not round.batches or is_last:
+                self._round(round)
+
+    def _round(self, round: Round) -> None:
+        config, samples = self.config, round.samples
+        epoch, step = self._place(samples[-1].index)
+        sums = {name: sum(update[name] for update in round.history) for name in round.history[0]}
+        actor_loss, critic_loss, text_loss = (
+            sums[f"{n}_loss"] / len(round.history) for n in ("actor", "critic", "unsupervised")
+        )
+        reward = sum(sample.score for sample in samples) / len(samples)
+        if math.isfinite(reward):
+            before = reward if self.reward_ema is None else self.reward_ema
+            self.reward_ema = REWARD_EMA_DECAY * before + (1 - REWARD_EMA_DECAY) * reward
+
+        # Matrix work per rank, at 2 FLOPs for each parameter and token forward, and 6 with backward.
+        sizes = self.run.plan.estimator.prints
+        actor, tokens = sizes["actor"], sum(map(len, samples)) / ranks.count()
+        scoring = 2 * sum(
+            sizes.get(role, actor).parameters for role, spec in self.engine.specs.items() if not spec.tuning
+        )
+        learning = sum(
+            4 * sizes[role].parameters + 2 * sizes[role].trainable
+            for role, spec in self.engine.specs.items()
+            if spec.tuning
+        )
+        generating, training = (
+            2e-12 * actor.parameters * tokens,
+            1e-12 * (scoring + learning * config.ppo_epochs) * tokens,
+        )
+        rollout_s, train_s = max(sums["rollout_s"], 1e-9), sums["train_s"]
+        total_s, longest = rollout_s + train_s, max(len(sample.answer) for sample in samples)
+        log.say(
+            f"Epoch: {epoch} | Step: {step} | PPO Epoch: {config.ppo_epochs} | Actor Loss: {actor_loss} | "
+            f"Critic Loss: {critic_loss} | Unsupervised Loss: {text_loss}\n"
+            f"End-to-End => Latency: {total_s:.2f}s, TFLOPs: {(generating + training) / total_s:.2f}, "
+            f"Samples/sec: {len(samples) / total_s:.2f}, Time/seq {total_s / len(samples):.2f}s, "
+            f"Batch Size: {len(samples)}, Total Seq. Length: {config.sequence_tokens}\n"
+            f"Generation => Latency: {rollout_s:.2f}s, Per-token Latency {1e3 * rollout_s / longest:.2f} ms, "
+            f"TFLOPs: {generating / rollout_s:.2f}, BW: {actor.weight_bytes * longest / rollout_s / 1e9:.2f} GB/sec, "
+            f"Answer Seq. Length: {config.max_answer_seq_len}\n"
+            f"Training   => Latency: {train_s:.2f}s, TFLOPs: {training / train_s:.2f}\n"
+            f"Average reward score: {reward} | EMA reward score: {self.reward_ema}\n{'-' * 80}"
+        )
+        scalars = {"reward": reward} | {f"{role}_loss_sum": sums[f"{role}_loss"] for role in ("actor", "critic")}
+        scalars |= {name: round.history[-1][name] for name in ("actor_loss", "critic_loss")}
+        self.run.records.add_scalars("step3_tensorboard_logs", scalars, step)

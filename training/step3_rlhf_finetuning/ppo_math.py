@@ -1,0 +1,61 @@
+"""The maths of PPO, RLOO and GRPO. Per-token tensors are [tokens]: the answers laid end to end, with `lengths`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def tokens_to_go(lengths: Sequence[int], device: torch.device) -> Tensor:
+    """For each token, how many follow it in its own answer."""
+    return torch.cat([torch.arange(length - 1, -1, -1) for length in lengths]).to(device, non_blocking=True)
+
+
+def token_rewards(
+    logprobs: Tensor, ref_logprobs: Tensor, scores: Tensor, lengths: Sequence[int], kl_ctl: float
+) -> Tensor:
+    """The KL penalty on every token, and each answer's score on its last."""
+    is_last = tokens_to_go(lengths, logprobs.device) == 0
+    return torch.zeros_like(logprobs).masked_scatter(is_last, scores) - kl_ctl * (logprobs - ref_logprobs)
+
+
+def gae(rewards: Tensor, values: Tensor, lengths: Sequence[int], gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+    """Advantages and returns. The sum over later tokens doubles its reach each round, so it takes log(length) rounds."""
+    to_go = tokens_to_go(lengths, rewards.device)
+    advantages = rewards + gamma * torch.where(to_go > 0, values.roll(-1), 0) - values
+    reach = 1
+    while reach < max(lengths):
+        advantages = advantages + (gamma * lam) ** reach * torch.where(to_go >= reach, advantages.roll(-reach), 0)
+        reach *= 2
+    return advantages, advantages + values
+
+
+def rloo_advantages(returns: Tensor) -> Tensor:
+    """Each answer against the mean of the others to its prompt. `returns` is [prompts, samples]."""
+    return returns - (returns.sum(1, keepdim=True) - returns) / (returns.shape[1] - 1)
+
+
+def grpo_advantages(returns: Tensor) -> Tensor:
+    """Each answer in deviations from its prompt's mean. `returns` is [prompts, samples]."""
+    return (returns - returns.mean(1, keepdim=True)) / (returns.std(1, keepdim=True) + 1e-6)
+
+
+def whiten(advantages: Tensor) -> Tensor:
+    return (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+
+
+def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """Clipped PPO loss per token; the caller reduces."""
+    ratio = (logprobs - old_logprobs).exp()
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    """Clipped squared error per token, halved; the caller reduces."""
+    clipped = values.clamp(old_values - clip, old_values + clip)
+    return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
+
+
+def adapted_kl_ctl(kl_ctl: float, kl: float, target: float) -> float:
+    """Up while the KL is above its target and down while below, by at most a tenth in one update."""
+    return kl_ctl * (1 + 0.5 * min(0.2, max(-0.2, kl / target - 1)))

@@ -1,0 +1,46 @@
+"""Step 3's data, by position in the run's order."""
+
+from collections.abc import Iterable
+
+from dschat.utils.data.blocks import load_blocks
+from dschat.utils.data.loading import load_rows
+from dschat.utils.data.splits import RowOrder
+from dschat.utils.data.tokenizing import Encoded, Encoder
+from dschat.utils.errors import UserError
+from dschat.utils.runtime import ranks
+from dschat.utils.runtime.run import Run
+
+from .flags import RLHFConfig
+from .inputs import Inputs
+
+
+class Prompts:
+    def __init__(self, run: Run, config: RLHFConfig, inputs: Inputs) -> None:
+        tokenizer, keep_columns = inputs.tokenizer, bool(config.reward_function)
+        encoder = Encoder(tokenizer, "prompts", config.max_prompt_seq_len, config.split_special_tokens, keep_columns)
+        self.train, self.held_out = load_rows(config, encoder, inputs.record["prompt_template"])
+        self.order = RowOrder(len(self.train), config.seed)
+        if config.eval_steps and not len(self.held_out):
+            raise UserError("--eval_steps has no held-out prompts to use. Name some with --eval_data_path.")
+        self.text = None
+        if name := config.unsupervised_dataset_name:
+            self.text = load_blocks(
+                name, config.unsupervised_dataset_config_name, config, tokenizer, config.sequence_tokens
+            )
+            self.text_order = RowOrder(len(self.text), config.seed)
+        self.blocks_per_update = (
+            config.per_device_training_batch_size * config.gradient_accumulation_steps * ranks.count()
+        )
+        run.know_data("the data in --data_path", self.train.digest)
+        run.know_data("the data in --unsupervised_dataset_name", self.text.digest if self.text else "")
+
+    def __len__(self) -> int:
+        return len(self.train)
+
+    def at(self, positions: Iterable[int]) -> list[tuple[int, Encoded]]:
+        return [(position, self.train[self.order[position]]) for position in positions]
+
+    def blocks(self, step: int, count: int) -> list[list[int]]:
+        """Unsupervised text for an update: one block for each of its sequences."""
+        first = (step - 1) * self.blocks_per_update
+        return [self.text[self.text_order[first + n]].tokens for n in range(count)] if self.text else []

@@ -1,0 +1,90 @@
+"""Rounds, batches and updates: DeepSpeed-Chat's schedule, with the work regrouped."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from .experience import Sample
+from .flags import RLHFConfig
+
+
+@dataclass(eq=False)
+class Round:
+    first: int  # position of its first prompt in the run's order
+    samples: list[Sample]
+    batches: list[list[int]]  # those still to train on, as ranges of `samples`
+    history: list[dict[str, Any]] = field(default_factory=list)  # of the updates that it has been part of
+
+
+class Schedule:
+    """Sizes are over all ranks, so the same global batch gives the same run on any number of them."""
+
+    def __init__(self, config: RLHFConfig, prompts: int, ranks: int) -> None:
+        self.config = config
+        self.round_prompts = config.per_device_generation_batch_size * config.generation_batches * ranks
+        self.batch_sequences = config.per_device_training_batch_size * ranks
+        self.limit = math.inf if config.max_steps else prompts * config.num_train_epochs
+        if config.test_stop_step:
+            self.limit = min(self.limit, config.test_stop_step * self.round_prompts)
+        self.position = 0
+        self.rounds: list[Round] = []
+
+    def _batches(self, prompts: int) -> list[list[int]]:
+        sequences, size = prompts * self.config.samples_per_prompt, self.batch_sequences
+        return [[start, min(start + size, sequences)] for start in range(0, sequences, size)] * self.config.ppo_epochs
+
+    @property
+    def updates(self) -> int:
+        most = self.config.max_steps or math.inf
+        if self.limit < math.inf:
+            whole, rest = divmod(int(self.limit), self.round_prompts)
+            batches = whole * len(self._batches(self.round_prompts)) + len(self._batches(rest))
+            most = min(most, math.ceil(batches / self.config.gradient_accumulation_steps))
+        return int(most)
+
+    @property
+    def most_prompts_at_once(self) -> int:
+        rounds = math.ceil(self.config.gradient_accumulation_steps / len(self._batches(self.round_prompts)))
+        return rounds * self.round_prompts
+
+    def prompts_due(self) -> range:
+        """Positions of the prompts of all rounds that start before the next update. They see the same weights."""
+        waiting, end = sum(len(round.batches) for round in self.rounds), self.position
+        while waiting < self.config.gradient_accumulation_steps and end < self.limit:
+            prompts = int(min(self.round_prompts, self.limit - end))
+            waiting, end = waiting + len(self._batches(prompts)), end + prompts
+        return range(self.position, end)
+
+    def add(self, samples: list[Sample]) -> None:
+        per_prompt = self.config.samples_per_prompt
+        for start in range(0, len(samples), self.round_prompts * per_prompt):
+            members = samples[start : start + self.round_prompts * per_prompt]
+            self.rounds.append(Round(self.position, members, self._batches(len(members) // per_prompt)))
+            self.position += len(members) // per_prompt
+
+    def take_update(self) -> tuple[list[list[Sample]], list[Round]]:
+        """The next update's batches, and the rounds that they come from."""
+        batches: list[list[Sample]] = []
+        used = []
+        for round in self.rounds:
+            if count := min(len(round.batches), self.config.gradient_accumulation_steps - len(batches)):
+                batches += [round.samples[start:end] for start, end in round.batches[:count]]
+                del round.batches[:count]
+                used.append(round)
+        self.rounds = [round for round in self.rounds if round.batches]
+        return batches, used
+
+    @property
+    def waiting(self) -> list[Sample]:
+        """The samples that a later update will train on."""
+        return list(dict.fromkeys(s for round in self.rounds for a, b in round.batches for s in round.samples[a:b]))
+
+    def state(self) -> dict[str, Any]:
+        rounds = [vars(round) | {"samples": [sample.to_json() for sample in round.samples]} for round in self.rounds]
+        return {"position": self.position, "rounds": rounds}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.position = state["position"]
+        self.rounds = [
+            Round(**saved | {"samples": list(map(Sample.from_json, saved["samples"]))}) for saved in state["rounds"]
+        ]

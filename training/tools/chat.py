@@ -1,0 +1,35 @@
+"""Talks to a model in the terminal. "clear" forgets the conversation, and "quit" ends it."""
+
+from collections.abc import Sequence
+
+from dschat.utils.flags import Parser
+from dschat.utils.model.source import ModelSource
+from dschat.utils.model.talking import Speaker, Turns
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(prog="dschat chat", description=__doc__)
+    parser.add_argument("--path", "--model_name_or_path", required=True, help="Model folder, adapter folder or hub id.")
+    parser.add_argument("--max_new_tokens", type=int, default=128, help="Most tokens in an answer. Default: 128.")
+    parser.add_argument("--prompt_template", help="Replaces the template that was saved with the model.")
+    parser.add_argument("--tokenizer_name_or_path", help="For a folder that lacks its tokenizer.")
+    parser.add_argument("--trust_remote_code", action="store_true", help="Run code that comes with the model.")
+    args = parser.parse_args(argv)
+    source = ModelSource(args.path, "--path", args.trust_remote_code)
+    speaker = Speaker(source, args.tokenizer_name_or_path, template=args.prompt_template)
+    print(f"{__doc__}\nPrompts look like {speaker.prompt([], '...')!r}.")
+    history: Turns = []
+    while True:
+        try:
+            question = input("You: ").strip()
+        except EOFError:
+            return
+        if question in ("quit", "exit"):
+            return
+        if question == "clear":
+            history.clear()
+        elif question:
+            answer = speaker.answers(speaker.prompt(history, question), args.max_new_tokens)[0]
+            answer = answer.partition("Human:")[0].rstrip() if speaker.is_dialogue else answer
+            history.append((question, answer))
+            print(f"Assistant: {answer.strip()}")

@@ -1,0 +1,63 @@
+"""Turns a resume checkpoint into model folders, on CPU. The models that the run started from must still exist."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from dschat.recipes import RECIPES
+from dschat.utils.errors import UserError
+from dschat.utils.flags import Parser
+from dschat.utils.model.loading import load_mapped
+from dschat.utils.model.saving import ModelWriter
+from dschat.utils.model.weight_files import write_one_file
+from dschat.utils.runtime.checkpoints import MANIFEST, Checkpoint, newest_whole
+from dschat.utils.runtime.output_folder import refuse_input_folders
+
+MOVABLE = ("model_name_or_path", "actor_model_name_or_path", "critic_model_name_or_path", "tokenizer_name_or_path")
+
+
+def find_checkpoint(folder: Path) -> Checkpoint:
+    checkpoint = Checkpoint(folder) if (folder / MANIFEST).exists() else newest_whole(folder)
+    if checkpoint is None or not checkpoint.is_whole:
+        raise UserError(f"{folder} is neither a whole checkpoint nor the --output_dir of a run that has one.")
+    return checkpoint
+
+
+def export(checkpoint: Checkpoint, output_dir: Path, save_format: str, moved: dict[str, str]) -> None:
+    identity = checkpoint.manifest["identity"]
+    config_class, inputs_class = RECIPES[identity["command"]]
+    config = config_class.from_args(SimpleNamespace(**checkpoint.manifest["flags"] | moved))
+    inputs, dtype = inputs_class(config), getattr(torch, identity["--dtype"].removeprefix("torch."))
+    workload = inputs.workload(config)
+    refuse_input_folders(output_dir, workload.outputs.values(), [spec.source for spec in workload.models.values()])
+    for role, below in workload.outputs.items():
+        trained, spec = checkpoint.weights(role), workload.models.get(role.removesuffix("_ema"))
+        if spec is None:
+            write_one_file(trained.items(), output_dir / below / "value_head.safetensors")
+            continue
+        if spec.source.digest != identity[f"the model in {spec.source.flag}"]:
+            raise UserError(
+                f"{spec.source.label} is not the model that the run started from. Name it with {spec.source.flag}."
+            )
+        model = load_mapped(spec, dtype, torch.device("cpu"))
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                parameter.data = trained[name]
+        ModelWriter(model, inputs.tokenizer, dtype).save(output_dir / below, save_format)
+        print(f"Saved the {role} of update {checkpoint.manifest['step']} in {output_dir / below}.")
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(prog="dschat export", description=__doc__)
+    parser.add_argument("checkpoint", type=Path, help="A checkpoint, or a run's --output_dir for its newest.")
+    parser.add_argument(
+        "--output_dir", type=Path, required=True, help="Gets the folders that the run would have saved."
+    )
+    parser.add_argument("--save_format", choices=("safetensors", "bin"), default="safetensors")
+    for name in MOVABLE:
+        parser.add_argument(f"--{name}", help="Where it is now, if it has moved.")
+    args = parser.parse_args(argv)
+    moved = {name: getattr(args, name) for name in MOVABLE if getattr(args, name)}
+    export(find_checkpoint(args.checkpoint), args.output_dir, args.save_format, moved)

@@ -1,0 +1,193 @@
+"""Runs steps 1, 2 and 3 through their launchers, each on the last one's output.
+
+Any other flag goes to the steps that know it.
+"""
+
+import argparse
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from dschat.recipes import RECIPES
+from dschat.utils.entry import ERROR_PREFIX
+from dschat.utils.errors import RunError, UserError
+from dschat.utils.flags import Parser
+
+RECIPES_FOLDER = Path(__file__).resolve().parents[1]
+STEPS = {
+    1: ("sft", "step1_supervised_finetuning"),
+    2: ("reward", "step2_reward_model"),
+    3: ("rlhf", "step3_rlhf_finetuning"),
+}
+DEPLOYMENTS = {1: "single_gpu", 8: "single_node", 64: "multi_node"}
+GPUS_PER_NODE = 8
+FAMILY_FOLDERS = {"opt-": "opt", "polyglot-ko-": "polyglot_ko", "starcoder2-": "starcoder2", "starcoder": "starcoder"}
+
+
+@dataclass(frozen=True)
+class Job:
+    step: int
+    command: list[str]
+    output: Path
+
+    @property
+    def folder(self) -> Path:
+        return RECIPES_FOLDER / STEPS[self.step][1]
+
+
+def parser() -> Parser:
+    parser = Parser(prog="e2e_rlhf.py", description=__doc__, allow_abbrev=False)
+    stages = ["", "0", "1", "2", "3"]
+    parser.add_argument("--step", type=int, nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--actor-model", default="1.3b", help="A folder, a hub id, or an OPT size. Default: 1.3b.")
+    parser.add_argument("--reward-model", default="350m", help="Likewise, what step 2 starts from. Default: 350m.")
+    parser.add_argument("--actor-zero-stage", choices=stages, default="")
+    parser.add_argument("--reward-zero-stage", choices=stages, default="")
+    parser.add_argument("--output-dir", "--output_dir", default="./output")
+    parser.add_argument("--deployment-type", choices=DEPLOYMENTS.values(), default="single_gpu")
+    parser.add_argument("--num-gpus", type=int, help="Chooses the deployment type by the number of GPUs.")
+    return parser
+
+
+def _model(name: str) -> str:
+    if Path(name).is_dir():
+        return str(Path(name).resolve())
+    return f"facebook/opt-{name}" if re.fullmatch(r"[\d.]+[mb]", name) else name
+
+
+def _short_name(model: str) -> str:
+    return model.removeprefix("facebook/opt-").rpartition("/")[2]
+
+
+def find_launcher(step: int, model: str, deployment: str) -> Path:
+    """The model's own launcher if there is one, and otherwise the one for any model."""
+    scripts, name = RECIPES_FOLDER / STEPS[step][1] / "training_scripts", model.rpartition("/")[2].lower()
+    candidates = []
+    for prefix, family in FAMILY_FOLDERS.items():
+        if name.startswith(prefix) and not Path(model).is_dir():
+            size = name.removeprefix(prefix).removeprefix("base").lstrip("-") or "15b"
+            candidates += [scripts / family / deployment / f"run_{size}{kind}.sh" for kind in ("", "_lora")]
+    return next((path for path in candidates if path.exists()), scripts / "any_model" / deployment / "run.sh")
+
+
+def _absolute(flag: str, value: str) -> str:
+    """Launchers run in their step's folder, where the user's relative paths would mean something else."""
+    if flag.endswith(("_output_path", "tensorboard_path")):
+        return os.path.abspath(value)
+    if not flag.endswith(("_path", "_function", "_dataset_name")):
+        return value
+    parts = value.split(":")
+    is_name = [index == 1 and parts[0].endswith(".py") for index in range(len(parts))]
+    return ":".join(
+        os.path.abspath(p) if os.path.exists(p) and not name else p for p, name in zip(parts, is_name, strict=True)
+    )
+
+
+def route_flags(extra: Sequence[str]) -> dict[int, list[str]]:
+    groups: list[list[str]] = []
+    for argument in extra:
+        if argument.startswith("--"):
+            groups.append(argument.split("=", 1))
+        elif groups:
+            groups[-1].append(argument)
+        else:
+            raise UserError(f"{argument} belongs to no flag.")
+    given = {name: values for name, *values in groups}
+    lengths = [given.get(name, ["256"]) for name in ("--max_prompt_seq_len", "--max_answer_seq_len")]
+    if "--max_seq_len" not in given and given.keys() & {"--max_prompt_seq_len", "--max_answer_seq_len"}:
+        if not all(len(values) == 1 and values[0].isdigit() for values in lengths):
+            raise UserError("--max_prompt_seq_len and --max_answer_seq_len each take a whole number.")
+        given["--max_seq_len"] = [str(sum(int(values[0]) for values in lengths))]
+
+    known = {step: _flag_names(command) for step, (command, _) in STEPS.items()}
+    routed: dict[int, list[str]] = {step: [] for step in STEPS}
+    for name, values in given.items():
+        if not (steps := [step for step in STEPS if name in known[step]]):
+            raise UserError(f"No step has a flag {name}.")
+        for step in steps:
+            routed[step] += [name, *(_absolute(name, value) for value in values)]
+    return routed
+
+
+def _flag_names(command: str) -> set[str]:
+    declared = fields(RECIPES[command][0])
+    return {
+        f"--{name}"
+        for f in declared
+        for name in (f.name, f.metadata.get("old_name"), f.metadata.get("off_switch"))
+        if name
+    }
+
+
+def plan_jobs(args: argparse.Namespace, extra: Sequence[str]) -> list[Job]:
+    actor, reward, root = _model(args.actor_model), _model(args.reward_model), Path(args.output_dir).resolve()
+    deployment = args.deployment_type
+    if args.num_gpus is not None:
+        if args.num_gpus < 1:
+            raise UserError("--num-gpus must be at least 1.")
+        deployment = DEPLOYMENTS[1 if args.num_gpus == 1 else 8 if args.num_gpus <= GPUS_PER_NODE else 64]
+    outputs = {
+        1: root / "actor-models" / _short_name(actor),
+        2: root / "reward-models" / _short_name(reward),
+        3: root / "step3-models" / _short_name(actor),
+    }
+    is_dry = bool(os.environ.get("DRY_RUN"))
+    inputs = [actor, reward] if is_dry else [str(outputs[1]), str(outputs[2])]
+    own = {
+        1: {"model_name_or_path": actor, "zero_stage": args.actor_zero_stage},
+        2: {"model_name_or_path": reward, "zero_stage": args.reward_zero_stage},
+        3: {"actor_model_name_or_path": inputs[0], "critic_model_name_or_path": inputs[1]}
+        | {"actor_zero_stage": args.actor_zero_stage, "critic_zero_stage": args.reward_zero_stage},
+    }
+    routed, jobs = route_flags(extra), []
+    for step in sorted(set(args.step)):
+        flags = [part for name, value in own[step].items() if value for part in (f"--{name}", value)] + routed[step]
+        RECIPES[STEPS[step][0]][0].parser().parse_args(flags)  # a bad flag of step 3 should not wait for steps 1 and 2
+        positionals = [*inputs, "", "", str(outputs[3])] if step == 3 else [str(outputs[step])]
+        launcher = find_launcher(step, reward if step == 2 else actor, deployment)
+        jobs.append(Job(step, ["bash", str(launcher), *positionals, *flags], outputs[step]))
+    for step in (1, 2):
+        if 3 in args.step and step not in args.step and not is_dry and not (outputs[step] / "config.json").exists():
+            raise UserError(f"Step 3 needs the model of step {step} in {outputs[step]}. Add {step} to --step.")
+    return jobs
+
+
+def run_job(job: Job, environment: dict[str, str]) -> None:
+    print(f"--- Step {job.step}: {shlex.join(job.command)}", flush=True)
+    recent: deque[str] = deque(maxlen=200)
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+    with subprocess.Popen(job.command, cwd=job.folder, env=environment, **options) as process:  # type: ignore[call-overload]
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda received, _: process.send_signal(received))
+        for line in process.stdout:
+            print(line, end="", flush=True)
+            recent.append(line)
+    ours = [line for line in recent if not re.match(r"\[\d{4}-.*\[(launch|runner)\.py", line)]
+    if any(line.startswith("Stopped by ") for line in ours):
+        print(f"Step {job.step} stopped early, so the later steps do not run. Repeat the command with --resume.")
+        raise SystemExit(0 if process.returncode == 0 else 1)
+    if process.returncode:
+        start = max((n for n, line in enumerate(ours) if ERROR_PREFIX in line), default=max(0, len(ours) - 10))
+        error = RunError(f"Step {job.step} failed: {''.join(ours[start:]).replace(ERROR_PREFIX, '').strip()}")
+        error.exit_status = process.returncode if process.returncode > 0 else 1
+        raise error
+
+
+def main(argv: Sequence[str]) -> None:
+    args, extra = parser().parse_known_args(argv)
+    jobs = plan_jobs(args, extra)
+    # This Python's `deepspeed` comes last, so it is found even if its environment is not activated.
+    environment = os.environ | {"PATH": os.environ.get("PATH", "") + os.pathsep + str(Path(sys.executable).parent)}
+    if args.num_gpus and 1 < args.num_gpus < GPUS_PER_NODE:
+        environment.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(args.num_gpus))))
+    for job in jobs:
+        run_job(job, environment)
+    if not os.environ.get("DRY_RUN"):
+        print(f"Done. The last step's output is in {jobs[-1].output}.")

@@ -1,0 +1,52 @@
+"""Says whether a run fits, from configs alone. Exits with 0 if it does, and 3 if not."""
+
+import json
+import math
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+import torch
+
+from dschat.recipes import RECIPES
+from dschat.utils.errors import DoesNotFit, UserError
+from dschat.utils.flags import Parser
+from dschat.utils.memory.machine import GIB, Machine
+from dschat.utils.memory.plan import Plan
+from dschat.utils.memory.sizing import advised_plan, describe_plan, verdict
+
+DEFAULT_GPU_GIB = 79  # what an 80 GB card offers
+
+
+def _parser() -> Parser:
+    usage = "%(prog)s STEP <that step's flags> --gpus N [--nodes M] --gpu_memory_gib G --host_memory_gib H [--json]"
+    epilog = f"--gpu_memory_gib defaults to {DEFAULT_GPU_GIB}. Without --host_memory_gib, host RAM is not checked."
+    parser = Parser(prog="dschat plan", usage=usage, description=__doc__, epilog=epilog, allow_abbrev=False)
+    parser.add_argument("step", choices=RECIPES)
+    parser.add_argument("--gpus", type=int, default=1, help="Per node. Default: 1.")
+    parser.add_argument("--nodes", type=int, default=1, help="Default: 1.")
+    parser.add_argument("--cpu", action="store_true", help="Plan for --gpus ranks on CPU.")
+    parser.add_argument("--json", action="store_true", help="Print the plan as JSON.")
+    return parser
+
+
+def plan_for(argv: Sequence[str]) -> Plan:
+    args, flags = _parser().parse_known_args(argv)
+    if args.gpus < 1 or args.nodes < 1:
+        raise UserError("--gpus and --nodes must be at least 1.")
+    config_class, inputs_class = RECIPES[args.step]
+    config = config_class.parse(flags)
+    inputs = inputs_class(config, planning=True)
+    gpu, host = config.gpu_memory_gib or (math.inf if args.cpu else DEFAULT_GPU_GIB), config.host_memory_gib or math.inf
+    machine = Machine(
+        args.gpus, args.nodes, gpu * GIB, host * GIB, torch.float32 if args.cpu else torch.bfloat16, not args.cpu
+    )
+    return advised_plan(config, inputs.workload(config), inputs.workload, machine)
+
+
+def main(argv: Sequence[str]) -> int:
+    args, _ = _parser().parse_known_args(argv)
+    with redirect_stdout(sys.stderr):
+        plan = plan_for(argv)
+    print(json.dumps(plan.as_json(), indent=1) if args.json else f"{describe_plan(plan)}\n{verdict(plan)}")
+    return 0 if plan.fits else DoesNotFit.exit_status

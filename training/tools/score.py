@@ -1,0 +1,49 @@
+"""Prints a reward model's score for each text, as given, in fp32 on CPU."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+import torch
+
+from dschat.utils import log
+from dschat.utils.config import EOT_TOKEN
+from dschat.utils.data.packing import Pack
+from dschat.utils.flags import Parser
+from dschat.utils.model.loading import load_frozen
+from dschat.utils.model.rewards import RewardReader
+from dschat.utils.model.source import ModelSource
+from dschat.utils.model.tokenizer import find_tokenizer
+
+CPU = torch.device("cpu")
+
+
+def parser_for_scoring(prog: str, description: str | None) -> Parser:
+    parser = Parser(prog=prog, description=description)
+    parser.add_argument("--model_name_or_path", required=True, help="Step 2's folder, or any sequence classifier.")
+    parser.add_argument("--tokenizer_name_or_path", help="For a folder that lacks its tokenizer.")
+    parser.add_argument("--reward_label", help="The classifier's label to score. Default: the last.")
+    parser.add_argument("--add_eot_token", action="store_true", help="For a model that was trained with this flag.")
+    parser.add_argument("--trust_remote_code", action="store_true", help="Run code that comes with the model.")
+    return parser
+
+
+@torch.no_grad()
+def score_texts(args: argparse.Namespace, texts: Sequence[str]) -> list[float]:
+    source = ModelSource(args.model_name_or_path, "--model_name_or_path", args.trust_remote_code)
+    tokenizer = find_tokenizer(source, args.tokenizer_name_or_path)
+    reader = RewardReader(source, tokenizer, args.reward_label, EOT_TOKEN if args.add_eot_token else None)
+    model, tokens = load_frozen(reader.spec, torch.float32, CPU), [reader.tokens_of_text(text) for text in texts]
+    if cut := sum(len(ids) > reader.limit for ids in tokens):
+        log.warn(f"{cut} text(s) exceed the model's {reader.limit} positions and lose their start.")
+    return [float(model(Pack.ending([reader.fitted(ids)], CPU))) for ids in tokens]
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = parser_for_scoring("dschat score", __doc__)
+    parser.add_argument("--text", action="append", required=True, help="Repeat it for more texts.")
+    args = parser.parse_args(argv)
+    with redirect_stdout(sys.stderr):
+        scores = score_texts(args, args.text)
+    print(*scores, sep="\n")

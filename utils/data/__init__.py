@@ -1,0 +1,1 @@
+"""Sources, columns, splits, tokenizing and packing."""

@@ -1,0 +1,35 @@
+"""DeepSpeed-Chat's way to add a data set: a subclass that turns rows into strings."""
+
+from typing import Any
+
+
+class PromptRawDataset:
+    """Each `get_` method may return None, for a row or a data set that has no such part."""
+
+    def __init__(self, output_path: str, seed: int, local_rank: int, dataset_name: str) -> None:
+        from dschat.utils.data.sources import load_splits  # which imports this module
+
+        self.output_path, self.seed, self.local_rank = output_path, seed, local_rank
+        if dataset_name and "local/jsonfile" not in dataset_name:
+            self.raw_datasets = load_splits(dataset_name)
+
+    def get_train_data(self) -> Any:
+        return None
+
+    def get_eval_data(self) -> Any:
+        return None
+
+    def get_prompt(self, sample: Any) -> str | None:
+        return None
+
+    def get_chosen(self, sample: Any) -> str | None:
+        return None
+
+    def get_rejected(self, sample: Any) -> str | None:
+        return None
+
+    def get_prompt_and_chosen(self, sample: Any) -> str | None:
+        return None
+
+    def get_prompt_and_rejected(self, sample: Any) -> str | None:
+        return None

@@ -1,0 +1,178 @@
+"""From a --data_path value to its training and evaluation examples."""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from dschat.utils import log
+from dschat.utils.config import DataFlags
+from dschat.utils.data.columns import Columns, known_names
+from dschat.utils.data.example import Example
+from dschat.utils.data.files import TABLE_SUFFIXES, Rows, read_rows
+from dschat.utils.data.named import LOCAL_JSON, NAMED_SETS, NamedSet, named_set
+from dschat.utils.errors import UserError, brief
+from dschat.utils.model.tokenizer import Tokenizer
+from dschat.utils.user_code import load_from_file
+
+Table = Callable[[], Rows]
+Examples = Callable[[], Iterator[tuple[str, Example]]]  # each with its place; it can be gone through again
+EVAL_SPLITS = ("eval", "evaluation", "validation", "valid", "val", "dev", "test")  # in order of preference
+CHECKOUT = Path(__file__).resolve().parents[2]
+
+
+@dataclass(frozen=True)
+class Source:
+    train: Examples
+    eval: Examples | None
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    return (path / "dataset_dict.json").exists() or (path / "state.json").exists()
+
+
+def load_splits(name: str, config_name: str | None = None) -> Mapping[str, Any]:
+    """A hub data set or a `save_to_disk` folder, through the datasets library."""
+    try:
+        if _is_saved_dataset(Path(name)):
+            loaded = datasets.load_from_disk(name)
+        elif Path(name).is_file():
+            suffix = Path(name).suffix[1:].lower()
+            loaded = datasets.load_dataset({"jsonl": "json", "txt": "text"}.get(suffix, suffix), data_files=name)
+        else:
+            loaded = datasets.load_dataset(name, config_name)
+    except Exception as error:  # the hub, the network and each file format have their own
+        raise UserError(
+            f"The data {name} is no file or folder here, and did not load from the hub or its cache: {brief(error)}"
+        ) from None
+    return loaded if isinstance(loaded, Mapping) else {"train": loaded}
+
+
+def _numbered(name: str, rows: Any) -> Rows:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def find_tables(
+    name: str,
+    encoding: str,
+    known: Collection[str],
+    config_name: str | None = None,
+    suffixes: tuple[str, ...] = TABLE_SUFFIXES,
+) -> dict[str, list[Table]]:
+    """By split. In a folder, a file belongs to the split that is a word of its path, and otherwise to train."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return {"train": [partial(read_rows, path, encoding, known)]}
+    if not path.exists() and (
+        path.is_absolute() or name.startswith(".") or path.suffix in suffixes or name.count("/") > 1
+    ):
+        raise UserError(f"The data {name} does not exist.")
+    if not path.exists() or _is_saved_dataset(path):
+        splits = load_splits(str(path), config_name)
+        return {split: [partial(_numbered, f"{name} ({split})", rows)] for split, rows in splits.items()}
+    tables: dict[str, list[Table]] = {}
+    for file in sorted(path.rglob("*")):
+        relative = file.relative_to(path)
+        if file.suffix.lower() in suffixes and not any(part.startswith((".", "__", "~$")) for part in relative.parts):
+            words = re.split("[^a-z]+", str(relative).lower())
+            split = next((word for word in ("train", *EVAL_SPLITS) if word in words), "train")
+            tables.setdefault(split, []).append(partial(read_rows, file, encoding, known))
+    if not tables:
+        raise UserError(f"The folder {name} holds no data files ({', '.join(suffixes)}).")
+    return tables
+
+
+def training_split(name: str, splits: Collection[str]) -> str:
+    candidates = ["train"] if "train" in splits else [split for split in splits if "train" in split] or list(splits)
+    if len(candidates) > 1:
+        raise UserError(
+            f"The data {name} has no split called train, only {', '.join(splits)}. Save the one you want as a file."
+        )
+    return candidates[0]
+
+
+def prompt_record(flags: DataFlags, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """How prompts are laid out, to be saved with the model. `saved` is the record of the model that it starts from."""
+    template = saved.get("prompt_template") if flags.prompt_template is None else flags.prompt_template
+    is_plain = not any(named_set(name) or ".py:" in name for name in flags.data_path)
+    return {"prompt_template": template or None, "plain_prompts": is_plain}
+
+
+class SourceReader:
+    """`answers` is how many the step needs from a row: 0, 1 or 2."""
+
+    def __init__(self, flags: DataFlags, tokenizer: Tokenizer, template: str | None, answers: int) -> None:
+        self.flags, self.tokenizer, self.template, self.answers = flags, tokenizer, template, answers
+
+    def open(self, name: str) -> Source:
+        if match := re.fullmatch(r"(.+?\.py):(\w*)(?::(.*))?", name):
+            return self._from_class(load_from_file(match[1], match[2], "--data_path"), match[3] or "", name)
+        named = named_set(name)
+        if isinstance(named, type):
+            return self._from_class(named, name, name)
+        tables = self._tables(name, named)
+        train = training_split(name, tables)
+        held_out = next((s for s in ([named.eval_split] if named else EVAL_SPLITS) if s in tables and s != train), None)
+        flags = self.flags
+        has_own_layout = flags.prompt_column or flags.chosen_column or flags.rejected_column or flags.prompt_template
+        read = partial(self._by_name, name, named) if named and not has_own_layout else self._by_columns
+        return Source(partial(read, tables[train]), partial(read, tables[held_out]) if held_out else None)
+
+    def _tables(self, name: str, named: NamedSet | None) -> dict[str, list[Table]]:
+        find = partial(find_tables, encoding=self.flags.data_encoding, known=known_names(self.flags, self.template))
+        if Path(name).exists() or not named:
+            return find(name)
+        if named is not NAMED_SETS[LOCAL_JSON]:
+            return find(named.hub_id or name)
+        folder = Path("data") if Path("data/train.json").exists() else CHECKOUT / "data"
+        return {split: find(str(folder / f"{split}.json"))["train"] for split in ("train", "eval")}
+
+    def _by_columns(self, tables: list[Table]) -> Iterator[tuple[str, Example]]:
+        for table in tables:
+            columns = None
+            for place, row in table():
+                if columns is None:
+                    columns = Columns(place, row, self.flags, self.template, self.tokenizer, self.answers)
+                    log.say_once(f"Columns of {place.rpartition(', ')[0]}: {columns.describe()}")
+                yield place, columns.example(place, row)
+
+    def _by_name(self, name: str, named: NamedSet, tables: list[Table]) -> Iterator[tuple[str, Example]]:
+        log.say_once(f"Columns of {name}: as in DeepSpeed-Chat")
+        for table in tables:
+            for place, row in table():
+                try:
+                    yield place, named.example(row)
+                except KeyError as error:
+                    raise UserError(f"{place} lacks the field {error}, which {name} has.") from None
+                except (TypeError, ValueError) as error:
+                    raise UserError(f"{place} is not laid out like a row of {name}: {error}") from None
+
+    def _from_class(self, cls: Any, path: str, name: str) -> Source:
+        log.say_once(f"Columns of {name}: by the methods of {cls.__name__}")
+        methods = ("get_prompt", "get_prompt_and_chosen", "get_prompt_and_rejected")[: 1 + self.answers]
+
+        def call(place: str, function: Callable[..., Any], *arguments: Any) -> Any:
+            try:
+                return function(*arguments)
+            except UserError:
+                raise
+            except Exception as error:
+                raise UserError(f"{place}: {function.__name__} raised {type(error).__name__}: {brief(error)}") from None
+
+        def read(rows: Any) -> Iterator[tuple[str, Example]]:
+            for place, row in _numbered(name, rows):
+                texts = [call(place, getattr(dataset, method), row) for method in methods]
+                if wrong := [m for m, text in zip(methods, texts, strict=True) if not isinstance(text, str | None)]:
+                    raise UserError(f"{place}: {wrong[0]} must return text or None.")
+                others = {key: value for key, value in row.items() if key != "prompt"} if isinstance(row, dict) else {}
+                yield place, Example(*texts, columns=others)
+
+        dataset = call(name, cls, self.flags.data_output_path, self.flags.seed, self.flags.local_rank, path)
+        train, held_out = call(name, dataset.get_train_data), call(name, dataset.get_eval_data)
+        if train is None:
+            raise UserError(f"{name}: get_train_data returned None.")
+        return Source(partial(read, train), None if held_out is None else partial(read, held_out))

@@ -1,0 +1,1 @@
+"""The memory plan, which says whether a run fits and sizes its chunks."""

@@ -1,0 +1,223 @@
+"""Bytes by phase and part, on each GPU and on each node, for given chunk sizes. docs/memory.md has the method."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from dschat.utils.config import RunConfig
+from dschat.utils.memory.chunks import Chunks
+from dschat.utils.memory.footprint import Footprint, footprint
+from dschat.utils.memory.machine import GIB, Machine
+from dschat.utils.memory.workload import Workload
+from dschat.utils.model import fusing, weight_files
+from dschat.utils.model.logprobs import slice_tokens
+from dschat.utils.model.spec import ModelSpec
+from dschat.utils.runtime import zero
+from dschat.utils.runtime.ranks import DTYPES
+
+LOAD, ROLLOUT, SCORING, TRAINING, STEP, SAVE = PHASES = (
+    "load",
+    "rollout",
+    "scoring",
+    "training",
+    "optimizer step",
+    "save",
+)
+PARTS = (
+    "weights", "gradients", "optimizer", "reference", "reward", "critic", "EMA", "KV cache", "activations",
+    "fuse state", "communication buffers", "overhead",
+)  # fmt: skip
+PROCESS_BYTES = {False: 0.62 * GIB, True: 3.0 * GIB}  # Python and its libraries, by whether CUDA's are among them
+Table = dict[str, Counter[str]]  # bytes by phase, then part
+
+
+@dataclass(frozen=True)
+class Estimate:
+    gpu: Table
+    host: Table
+
+    @staticmethod
+    def peak(table: Table) -> tuple[str, float]:
+        return max(((phase, sum(parts.values())) for phase, parts in table.items()), key=lambda pair: pair[1])
+
+
+class Estimator:
+    def __init__(self, config: RunConfig, workload: Workload, machine: Machine) -> None:
+        self.config, self.workload, self.machine = config, workload, machine
+        self.dtype = DTYPES.get(config.dtype, machine.auto_dtype)
+        self.size = self.dtype.itemsize
+        self.trained = {role: spec for role, spec in workload.models.items() if spec.tuning}
+        self.prints = {role: self._footprint(spec) for role, spec in workload.models.items() if role != "reference"}
+        self.main = self.prints[workload.main.role]
+        self.phases = [
+            phase for phase in PHASES
+            if (phase != ROLLOUT or workload.rollouts) and (phase != SCORING or len(workload.models) > 1)
+        ]  # fmt: skip
+
+    def _footprint(self, spec: ModelSpec) -> Footprint:
+        with_dropout = bool(spec.dropout) or (spec.dropout is None and not self.workload.rollouts)
+        return footprint(spec, self.dtype, self.workload.sequence_tokens, with_dropout)
+
+    def estimate(self, chunks: Chunks) -> Estimate:
+        self._gpu: Table = {phase: Counter() for phase in self.phases}
+        self._host: Table = {phase: Counter() for phase in self.phases}
+        for role, spec in self.workload.models.items():
+            if spec.tuning:
+                self._trained_state(spec, self.prints[role], chunks)
+            else:
+                self._frozen_state(spec)
+        self._passes(chunks)
+        if self.workload.rollouts:
+            self._rollout(chunks)
+        self._loading_and_saving()
+        self._add("overhead", self.machine.untracked_gpu_bytes)
+        self._add("overhead", PROCESS_BYTES[self.machine.has_cuda], on_host=True)
+        for phase in self.phases:
+            if not self.machine.has_cuda:
+                self._host[phase].update(self._gpu[phase])
+            for part in self._host[phase]:
+                self._host[phase][part] *= self.machine.ranks_per_node
+        self._host[SAVE]["overhead"] += self._held_by_writer()
+        return Estimate(self._gpu, self._host)
+
+    def _add(self, part: str, size: float, *phases: str, on_host: bool = False) -> None:
+        """To every phase, unless some are named."""
+        table = self._host if on_host else self._gpu
+        for phase in table.keys() & (phases or self.phases):
+            table[phase][part] += int(size)
+
+    def _weights(self, part: str, spec: ModelSpec, model: Footprint) -> None:
+        is_sharded = spec.zero_stage == 3
+        self._add(part, model.weight_bytes / self.machine.ranks**is_sharded, on_host=spec.offload and is_sharded)
+
+    def _gathered_bytes(self, model: Footprint) -> float:
+        """Under ZeRO-3: the layer in use, the embeddings, and what is prefetched or kept for reuse."""
+        ahead = 2 * zero.bucket_elements(model.parameters)
+        return min(model.parameters, model.layer_parameters + model.largest_tensor + ahead) * self.size
+
+    def _trained_state(self, spec: ModelSpec, model: Footprint, chunks: Chunks) -> None:
+        names = ("weights", "gradients", "optimizer")
+        weights, gradients, optimizer = names if spec is self.workload.main else (spec.role,) * 3
+        stage = zero.working_stage(spec.zero_stage, self.dtype, spec.offload, self.config.grad_accum_dtype)
+        whole, size = model.trainable, self.size
+        own, summed = whole / self.machine.ranks ** (stage > 0), 4 if self.config.grad_accum_dtype == "fp32" else size
+        group = min(own, zero.GROUP_ELEMENTS + model.largest_trainable / self.machine.ranks)
+        bucket = max(zero.bucket_elements(model.parameters), model.largest_trainable) * size
+        has_masters = stage > 0 or size < 4
+        after_load = [phase for phase in self.phases if phase != LOAD]
+        self._weights(weights, spec, model)
+        self._add(optimizer, own * 4 * has_masters, on_host=spec.offload)
+        self._add(optimizer, own * 8, *after_load, on_host=spec.offload)
+
+        if spec.offload:
+            self._add(gradients, own * (4 + summed * (stage == 3 or self._accumulates(chunks))), on_host=True)
+            self._add(optimizer, own * size * (stage < 3), on_host=True)  # the stepped weights, on their way back
+            self._add(gradients, whole * summed * (stage == 1), TRAINING)
+        elif stage == 3:
+            self._add(gradients, own * summed)
+            self._add(gradients, group * 4, STEP)
+        elif stage == 1 and summed > size:  # DeepSpeed's BF16 optimizer keeps whole fp32 gradients
+            self._add(gradients, whole * 4)
+            self._add(gradients, whole * size, TRAINING)
+        else:
+            held = own * summed if stage == 2 else whole * size
+            self._add(gradients, held * (2 if stage == 2 and self._accumulates(chunks) else 1), TRAINING)
+            in_step = whole * (size + 4 * has_masters) if stage == 0 else own * summed + group * (size + 4 * (size < 4))
+            self._add(gradients, in_step, STEP)
+        if stage > 0 or self.machine.ranks > 1:
+            self._add("communication buffers", 2 * bucket if stage else min(whole, 5e8) * size, TRAINING)
+        if stage == 3:
+            self._add("communication buffers", self._gathered_bytes(model), TRAINING)
+        if spec is self.workload.main and self.workload.has_ema:
+            self._add("EMA", whole * 4 / self.machine.ranks ** (stage == 3), on_host=spec.offload)
+
+    def _accumulates(self, chunks: Chunks) -> bool:
+        return self.workload.update_tokens > max(chunks.micro_batch_tokens, self.workload.item_tokens)
+
+    def _frozen_state(self, spec: ModelSpec) -> None:
+        main = self.workload.main
+        model = self.prints.get(spec.role, self.main)
+        if spec.role == "reference" and main.zero_stage == 3 and main.only_fresh_adapters_train:
+            return
+        own = model.weight_bytes
+        if spec.role == "reference":
+            not_copied = model.adapters * (not main.source.adapter)
+            own = ((model.parameters if spec.zero_stage == 3 else model.trainable) - not_copied) * self.size
+        if spec.zero_stage == 3:
+            self._add(spec.role, own / self.machine.ranks, on_host=spec.offload)
+        else:
+            self._add(spec.role, own, on_host=spec.offload)
+            self._add(spec.role, own * (spec.offload and self.machine.has_cuda), LOAD, SCORING)
+
+    def _head_bytes(self, model: Footprint, tokens: float) -> float:
+        """One slice of logits with two fp32 results, or on the plain path all of them."""
+        if not model.vocabulary:
+            return 0
+        rows = min(tokens, slice_tokens(model.vocabulary, self.machine.has_cuda))
+        return rows * model.vocabulary * (self.size + 8)
+
+    def _passes(self, chunks: Chunks) -> None:
+        load = self.workload
+        tokens = (
+            min(max(chunks.micro_batch_tokens, load.item_tokens), load.update_tokens)
+            // load.item_tokens
+            * load.item_tokens
+        )
+        read = tokens * (load.rollouts.answer_tokens / load.sequence_tokens if load.rollouts else 1)
+        transients = []
+        for role in self.trained:
+            model = self.prints[role]
+            recomputed = min(chunks.recompute_layers.get(role, 0), model.layers)
+            scores = 0 if self.machine.has_cuda else model.attention_dropout_heads * load.sequence_tokens * 12
+            layer = model.kept_per_layer + scores
+            kept = (model.layers - recomputed) * layer + (recomputed + 3) * model.layer_input
+            self._add("activations", tokens * kept, TRAINING)
+            backward = tokens * (model.working + layer * (recomputed == model.layers))
+            transients += [self._head_bytes(model, read) + model.trainable_head * self.size, backward]
+        self._add("activations", max(transients), TRAINING)
+
+        scored = min(max(chunks.scoring_tokens, load.item_tokens), load.update_tokens)
+        forward = max(max(scored * model.working, self._head_bytes(model, scored)) for model in self.prints.values())
+        self._add("activations", forward, SCORING)
+        sharded = [self.prints.get(role, self.main) for role, spec in load.models.items() if spec.zero_stage == 3]
+        self._add("communication buffers", max(map(self._gathered_bytes, sharded), default=0), SCORING)
+
+    def _rollout(self, chunks: Chunks) -> None:
+        load, actor, spec = self.workload, self.main, self.workload.main
+        assert load.rollouts is not None
+        rows = math.ceil(load.rollouts.rows / math.ceil(load.rollouts.rows / chunks.rollout_rows))
+        prefill = rows * load.rollouts.prompt_tokens
+        if actor.packs:
+            prefill = min(prefill, max(chunks.prefill_tokens, load.rollouts.prompt_tokens))
+        self._add("KV cache", rows * load.sequence_tokens * actor.kv, ROLLOUT)
+        self._add("activations", max(prefill * actor.working, rows * actor.vocabulary * 24), ROLLOUT)
+        if spec.zero_stage == 3:
+            gathered = actor.weight_bytes if chunks.gather_actor else self._gathered_bytes(actor)
+            self._add("communication buffers", gathered * (self.machine.ranks > 1 or spec.offload), ROLLOUT)
+        if spec.zero_stage < 3 or chunks.gather_actor:
+            slices = 12 * min(fusing.SLICE_ELEMENTS, actor.layer_parameters / fusing.MIN_SLICES)
+            self._add("fuse state", (chunks.fuse_bytes + slices) * bool(actor.adapted), ROLLOUT)
+            self._add("fuse state", actor.joinable * self.size * chunks.join_projections, ROLLOUT)
+
+    def _loading_and_saving(self) -> None:
+        """Mapped weight files are left out: the system drops their pages when RAM is short."""
+        check = (2 * self.main.layer_parameters + 2 * self.main.largest_tensor) * self.size
+        self._add("overhead", min(check, self.main.weight_bytes), LOAD)
+        self._add("overhead", 2 * self.main.largest_tensor * self.size, SAVE)
+        # peft draws fresh adapters in fp32 on the host, whole on every rank.
+        self._add("overhead", self.main.adapters * 4, LOAD, on_host=True)
+
+    def _held_by_writer(self) -> int:
+        whole = self.main.parameters * self.size
+        merged = whole if self.config.save_format == "bin" else min(whole, weight_files.SHARD_BYTES)
+        return max(merged, self.main.trainable * self.size * bool(self.main.adapters)) * bool(self.config.output_dir)
+
+    def disk_bytes(self) -> tuple[float, float]:
+        """Of the saved models, and of one checkpoint."""
+        models = checkpoint = 0.0
+        for role, spec in self.trained.items():
+            model, has_ema = self.prints[role], self.workload.has_ema and spec is self.workload.main
+            stage = zero.working_stage(spec.zero_stage, self.dtype, spec.offload, self.config.grad_accum_dtype)
+            models += (model.parameters + model.trainable * bool(model.adapters)) * self.size * (1 + has_ema)
+            checkpoint += model.trainable * (self.size + 12 * self.machine.ranks ** (stage == 0) + 4 * has_ema)
+        return models, checkpoint

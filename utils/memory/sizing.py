@@ -1,0 +1,105 @@
+"""The plan in words, and its use at the start of a real run."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from dschat.utils import log
+from dschat.utils.config import RunConfig
+from dschat.utils.errors import DoesNotFit
+from dschat.utils.memory.advice import advise
+from dschat.utils.memory.chunks import Chunks
+from dschat.utils.memory.estimate import PARTS, Estimate, Table
+from dschat.utils.memory.machine import GIB, Machine, detect
+from dschat.utils.memory.plan import Plan, make_plan
+from dschat.utils.memory.workload import Describe, Workload
+
+
+def advised_plan(
+    config: RunConfig, workload: Workload, describe: Describe, machine: Machine, earlier: Chunks | None = None
+) -> Plan:
+    plan = make_plan(config, workload, machine, earlier)
+    return plan if plan.fits or config.skip_memory_check else replace(plan, advice=advise(config, describe, machine))
+
+
+def _table(title: str, table: Table) -> list[str]:
+    def row(name: str, cells: list[str]) -> str:
+        return f"{name:<24}" + "".join(
+            f"{cell:>{max(9, len(phase) + 2)}}" for cell, phase in zip(cells, table, strict=True)
+        )
+
+    sizes = {f"  {part}": [parts[part] for parts in table.values()] for part in PARTS}
+    sizes["  total"] = [sum(parts.values()) for parts in table.values()]
+    rows = [
+        row(name, [f"{size / GIB:.2f}" if size else "-" for size in line]) for name, line in sizes.items() if any(line)
+    ]
+    return [row(title, list(table)), *rows]
+
+
+def describe_plan(plan: Plan) -> str:
+    chunks, workload, main = plan.chunks, plan.estimator.workload, plan.estimator.main
+    models, checkpoint = plan.estimator.disk_bytes()
+    recomputed = ", ".join(f"{count} of the {role}'s" for role, count in chunks.recompute_layers.items())
+    unit = "pairs" if workload.sequences_per_item == 2 else "sequences"
+    lines = [
+        *(_table("GiB per GPU (estimate)", plan.estimate.gpu) if plan.machine.has_cuda else []),
+        *_table("GiB of host RAM per node", plan.estimate.host),
+        f"Trainable parameters: {main.trainable:,} of the {workload.main.role}'s {main.parameters:,}.",
+        f"Effective batch: {workload.items * plan.machine.ranks} {unit} per update, on {plan.machine.ranks} rank(s).",
+        f"Micro-batches: up to {chunks.micro_batch_tokens} tokens. Layers recomputed: {recomputed}.",
+    ]
+    if workload.rollouts:
+        prefill = max(chunks.prefill_tokens, workload.rollouts.prompt_tokens)
+        lines.append(f"Rollouts: waves of {chunks.rollout_rows} rows, prefilled {prefill} tokens at a time.")
+    if workload.rollouts and not chunks.gather_actor:
+        moved = main.weight_bytes / GIB
+        lines.append(
+            f"The whole actor does not fit on one GPU, so ranks decode in lockstep. Each token gathers {moved:.1f} GiB: "
+            f"{moved * workload.rollouts.answer_tokens:,.0f} GiB per wave, where a gathered actor would move it once."
+        )
+    lines.append(f"Disk: {models / GIB:.2f} GiB for the saved models, {checkpoint / GIB:.2f} GiB for each checkpoint.")
+    return "\n".join([*lines, *workload.notes])
+
+
+def verdict(plan: Plan) -> str:
+    machine = plan.machine
+    memories = [
+        ("GPU memory", "per GPU", plan.estimate.gpu, machine.gpu_bytes),
+        ("host RAM", f"per node of {machine.ranks_per_node} rank(s)", plan.estimate.host, machine.host_bytes),
+    ]
+    if plan.fits:
+        return (
+            f"It fits: {plan.gpu_peak / GIB:.1f} GiB per GPU, and {plan.host_peak / GIB:.1f} GiB of host RAM per node."
+        )
+    lines = []
+    for name, per, table, limit in memories:
+        phase, peak = Estimate.peak(table)
+        if peak > limit:
+            largest = ", ".join(f"{part} {size / GIB:.3g}" for part, size in table[phase].most_common(3))
+            lines.append(
+                f"The run does not fit: {name} is short by {(peak - limit) / GIB:.4g} GiB. It needs {peak / GIB:.4g} GiB "
+                f"{per} in the {phase} phase ({largest}), and has {limit / GIB:.4g}."
+            )
+    lines.append(
+        "Each of these changes fits:" if plan.advice else "No change of flags fits: it needs a larger machine."
+    )
+    return "\n".join([*lines, *(f"  {number}. {change}" for number, change in enumerate(plan.advice, 1))])
+
+
+def size_run(config: RunConfig, workload: Workload, describe: Describe, earlier: Chunks | None = None) -> Plan:
+    plan = advised_plan(config, workload, describe, detect(config), earlier)
+    log.say(describe_plan(plan))
+    if not plan.fits and not config.skip_memory_check:
+        raise DoesNotFit(f"{verdict(plan)}\n--skip_memory_check starts it all the same.")
+    if not plan.fits:
+        log.warn("The plan says that this run does not fit; starting it because of --skip_memory_check.")
+    models, checkpoint = plan.estimator.disk_bytes()
+    # A new checkpoint is written before the oldest is removed.
+    needed = models + checkpoint * (config.save_total_limit + 1 if config.save_steps else 0)
+    if (
+        config.output_dir
+        and Path(config.output_dir).exists()
+        and needed > (free := shutil.disk_usage(config.output_dir).free)
+    ):
+        log.warn(f"Saves need about {needed / GIB:.3g} GiB of disk, and --output_dir has {free / GIB:.3g} GiB free.")
+    return plan

@@ -1,0 +1,42 @@
+"""What a recipe tells the plan about a run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dschat.utils.model.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    prompt_tokens: int
+    answer_tokens: int
+    rows: int  # per rank, of the rounds that decode together
+    rows_per_wave: int | None  # if the user has set it
+
+
+@dataclass(frozen=True)
+class Workload:
+    models: dict[str, ModelSpec]  # by role; the first is the one that the run is for
+    outputs: dict[str, str]  # by role, the folder below --output_dir
+    items: int  # per rank and update: sequences, or pairs of them
+    sequence_tokens: int  # at the longest
+    sequences_per_item: int = 1
+    rollouts: Rollouts | None = None
+    has_ema: bool = False
+    notes: tuple[str, ...] = ()  # what had to be assumed
+
+    @property
+    def main(self) -> ModelSpec:
+        return next(iter(self.models.values()))
+
+    @property
+    def item_tokens(self) -> int:
+        return self.sequence_tokens * self.sequences_per_item
+
+    @property
+    def update_tokens(self) -> int:
+        return self.items * self.item_tokens
+
+
+Describe = Callable[[Any], Workload]  # from a config, so that the plan can try other flags

@@ -1,0 +1,1 @@
+"""Families, loading and saving, LoRA, and the log-prob and value heads."""

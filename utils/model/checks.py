@@ -1,0 +1,134 @@
+"""Start-up checks of the packed paths against a model's own plain forward."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from dschat.utils import log
+from dschat.utils.data.packing import Pack
+from dschat.utils.errors import brief
+from dschat.utils.model.attention import Heads, attend_each
+from dschat.utils.model.families import FAMILIES, family_of, layers_of, position_limit
+from dschat.utils.model.loading import place, sharing_copy
+from dschat.utils.model.packed import LanguageModel, PackedModel, Paths
+
+
+@contextmanager
+def first_layers(model: PackedModel, count: int) -> Iterator[None]:
+    path, layers = family_of(model.model).layers, layers_of(model.model)
+    if path:
+        model.model.base_model.set_submodule(path, layers[:count])
+    try:
+        yield
+    finally:
+        if path:
+            model.model.base_model.set_submodule(path, layers)
+
+
+def short_copy(model: PackedModel, dtype: torch.dtype, device: torch.device) -> PackedModel:
+    """Just enough layers to hold one of each kind, so that checking is quick and precedes any sharding."""
+    kinds = [frozenset(map(type, layer.modules())) for layer in layers_of(model.model)]
+    with first_layers(model, max([2, *(kinds.index(kind) + 1 for kind in set(kinds))])):
+        # Aliases of the mapped weights, so that the only copy made is the one in the run's type.
+        aliases = {id(p): nn.Parameter(p.data, False) if p.is_floating_point() else p for p in model.parameters()}
+        short = sharing_copy(model, aliases)
+    place(short, dtype, device)
+    return short
+
+
+def probe_texts(model: PackedModel) -> list[list[int]]:
+    rows, limit = len(model.model.get_input_embeddings().weight), position_limit(model.model.config) or 32
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(rows, (min(length, limit),), generator=generator).tolist() for length in (21, 5, 12)]
+
+
+def require_close(found: Tensor, wanted: Tensor) -> None:
+    tolerance = 2e-3 if wanted.dtype == torch.float32 else 5e-2
+    error = float((found.float() - wanted.float()).norm() / wanted.float().norm().clamp(min=1e-12))
+    if not error <= tolerance:
+        raise ArithmeticError(f"it differs from the plain forward by {error:.1e}")
+
+
+def failure_of(check: Callable[[], None]) -> str | None:
+    """An unknown family may fail a fast path in any way, and each of them only means that the path is not for it."""
+    try:
+        check()
+    except Exception as error:
+        return brief(error)
+    return None
+
+
+def _whole_pack(model: PackedModel, texts: list[list[int]]) -> Pack:
+    return Pack.of(texts, [range(len(text)) for text in texts], model.device)
+
+
+def _plain_hidden(model: PackedModel, texts: list[list[int]]) -> Tensor:
+    rows = [torch.tensor([text], device=model.device) for text in texts]
+    backbone = model.model.base_model
+    return torch.cat(
+        [backbone(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0][0] for ids in rows]
+    )
+
+
+def _check_packing(model: PackedModel) -> None:
+    texts, windows, config = probe_texts(model), [], model.model.config
+    pack = _whole_pack(model, texts)
+
+    def attend(heads: Heads) -> Tensor:
+        windows.append(heads.window)
+        return attend_each(pack, heads)
+
+    found = model.run_backbone(pack.ids, pack.positions, attend)
+    if not windows or len(windows) < len(layers_of(model.model)):
+        raise NotImplementedError("it ignores registered attention functions")
+    # A limit that lives only in the mask would not show on texts this short.
+    kinds = (getattr(config, "layer_types", None) or ["sliding_attention"])[: len(windows)]
+    slides = getattr(config, "sliding_window", None) and "sliding_attention" in kinds
+    if (slides and not any(windows)) or getattr(config, "attention_chunk_size", None):
+        raise NotImplementedError("its attention span is set by a mask")
+    require_close(found, _plain_hidden(model, texts))
+
+
+def _check_varlen(model: PackedModel) -> None:
+    pack, results = _whole_pack(model, probe_texts(model)), []
+    embedding = model.model.get_input_embeddings().weight.requires_grad_()
+    with torch.enable_grad():
+        for paths in (Paths("each"), Paths("varlen")):
+            model.paths = paths
+            hidden = model.hidden_states(pack)
+            direction = torch.arange(hidden.numel(), device=hidden.device).sin().view_as(hidden)
+            results.append((hidden.detach(), *torch.autograd.grad((hidden * direction).sum(), embedding)))
+    for wanted, found in zip(*results, strict=True):
+        require_close(found, wanted)
+
+
+def _check_head(model: LanguageModel) -> None:
+    if type(model.head) is not nn.Linear or getattr(model.model.config, "final_logit_softcapping", None):
+        raise NotImplementedError("its head is not a plain linear layer")
+    text = probe_texts(model)[0]
+    ids = torch.tensor([text], device=model.device)
+    wanted = model.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
+    found = model.head(_plain_hidden(model, [text]))
+    require_close(found, wanted.to(found.dtype))
+
+
+@torch.no_grad()
+def check_training_paths(short: PackedModel, role: str) -> Paths:
+    paths = Paths()
+    if isinstance(short, LanguageModel):
+        if reason := failure_of(lambda: _check_head(short)):
+            log.warn(f"The {role} takes the plain path, with whole logits and padded batches: {reason}.")
+            return paths
+        paths = Paths(sliced_head=True)
+    if reason := failure_of(lambda: _check_packing(short)):
+        tell = log.warn if short.model.config.model_type in FAMILIES else log.say
+        tell(f"The {role} takes the plain path, with padded batches: {reason}.")
+        return paths
+    if short.device.type == "cuda" and short.model.dtype != torch.float32:
+        if not (reason := failure_of(lambda: _check_varlen(short))):
+            return replace(paths, packing="varlen")
+        log.warn(f"Flash attention failed its check for the {role} ({reason}); attention runs sequence by sequence.")
+    return replace(paths, packing="each")

@@ -1,0 +1,74 @@
+"""Log-probs of given tokens from hidden states, without ever holding the logits of all of them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CUDA_SLICE_LOGITS = 2**26
+CPU_SLICE_LOGITS = 2**23
+
+
+def slice_tokens(vocabulary: int, on_cuda: bool) -> int:
+    return max(1, (CUDA_SLICE_LOGITS if on_cuda else CPU_SLICE_LOGITS) // vocabulary)
+
+
+def log_distribution(logits: Tensor, vocabulary: int, temperature: float) -> Tensor:
+    """In fp32, over the ids below `vocabulary`: embeddings often have rows that are no token."""
+    logits = logits[..., :vocabulary]
+    return (logits if temperature == 1 else logits.float() / temperature).log_softmax(-1, dtype=torch.float32)
+
+
+def whole_logprobs(logits: Tensor, targets: Tensor, vocabulary: int, temperature: float) -> tuple[Tensor, Tensor]:
+    """The plain twin of `SlicedLogprobs`: log-probs and entropies."""
+    logprobs = log_distribution(logits, vocabulary, temperature)
+    return logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(1)
+
+
+class SlicedLogprobs(torch.autograd.Function):
+    """Gives log-probs and, if asked, entropies. Backward computes each slice's logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
+        vocabulary: int, temperature: float, with_entropy: bool,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        step = slice_tokens(len(weight), hidden.is_cuda)
+        chosen, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
+        for start in range(0, len(hidden), step):
+            rows = slice(start, start + step)
+            logprobs = log_distribution(F.linear(hidden[rows], weight, bias), vocabulary, temperature)
+            chosen[rows] = logprobs.gather(1, targets[rows, None])[:, 0]
+            if with_entropy:
+                entropy[rows] = -logprobs.exp().mul_(logprobs).sum(1)
+        # ZeRO-3 swaps a Parameter's data between forward and backward, so keep the Parameters themselves.
+        ctx.head, ctx.settings = (weight, bias), (vocabulary, temperature, step)
+        ctx.save_for_backward(hidden, targets, entropy)
+        ctx.set_materialize_grads(False)
+        return chosen, entropy
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, targets, entropy = ctx.saved_tensors
+        (weight, bias), (vocabulary, temperature, step) = ctx.head, ctx.settings
+        by_chosen = (torch.zeros_like(entropy) if gradients[0] is None else gradients[0])[:, None] / temperature
+        by_hidden = torch.empty_like(hidden)
+        by_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        by_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        for start in range(0, len(hidden), step):
+            rows = slice(start, start + step)
+            logits = F.linear(hidden[rows], weight, bias)
+            logprobs = log_distribution(logits, vocabulary, temperature)
+            factor = -by_chosen[rows]
+            if gradients[1] is not None:
+                factor = factor - gradients[1][rows, None] / temperature * (logprobs + entropy[rows, None])
+            by_logits = logprobs.exp_().mul_(factor).scatter_add_(1, targets[rows, None], by_chosen[rows])
+            # The logits' buffer has the weight's type and full width, which the fast matrix kernels want.
+            logits[:, :vocabulary], logits[:, vocabulary:] = by_logits, 0
+            torch.mm(logits, weight, out=by_hidden[rows])
+            if by_weight is not None:
+                by_weight.addmm_(logits.T, hidden[rows])
+            if by_bias is not None:
+                by_bias += logits.sum(0)
+        return by_hidden, by_weight, by_bias, None, None, None, None

@@ -1,0 +1,164 @@
+"""Adding peft's LoRA layers, fresh or from an adapter folder, and choosing what trains."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from dschat.utils.config import STOCK_SCOPE
+from dschat.utils.errors import UserError
+from dschat.utils.model.families import family_of, layers_of
+from dschat.utils.model.packed import PackedModel, ValueModel
+from dschat.utils.model.source import ModelSource
+from dschat.utils.model.spec import Tuning
+from dschat.utils.overriding import overridden
+
+ADAPTER = "default"
+PEFT_PREFIX = "base_model.model."
+STOCK_SCOPES = (STOCK_SCOPE, "layers.")
+
+
+def lora_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+
+
+def is_adapter(parameter_name: str) -> bool:
+    return ".lora_" in parameter_name
+
+
+def _targets(packed: PackedModel, tuning: Tuning) -> list[str]:
+    model = packed.model
+    in_layers = set(layers_of(model).modules())
+    linear = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
+    }
+    targets: set[str] = set()
+    for scope in (part.strip() for part in tuning.lora_scope.split(",")):
+        if scope in STOCK_SCOPES:
+            matches = {name for name, module in linear.items() if module in in_layers}
+        else:
+            matches = {name for name in linear if scope and scope in _backbone_prefix(packed) + name}
+        if not matches:
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+            raise UserError(
+                f"--{tuning.prefix}lora_module_name {scope!r} matches no linear layer of this {family_of(model).name} "
+                f"model. Leave the flag out to adapt all layers, or choose from: {known}."
+            )
+        targets |= matches
+    return sorted(targets)
+
+
+def _inject(packed: PackedModel, config: LoraConfig) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="fan_in_fan_out")  # peft sets it for GPT-2's layers itself
+        inject_adapter_in_model(config, packed.model, ADAPTER)
+    for layer in lora_layers(packed).values():
+        for matrices in (layer.lora_A, layer.lora_B):
+            matrices.float()  # the stored type may be coarser than the run's
+
+
+def add_fresh_adapters(packed: PackedModel, tuning: Tuning) -> None:
+    _inject(
+        packed, LoraConfig(r=tuning.lora_dim, lora_alpha=tuning.lora_alpha, target_modules=_targets(packed, tuning))
+    )
+    bound = tuning.lora_dim**-0.5  # DeepSpeed-Chat's, so that its learning rates carry over
+    for layer in lora_layers(packed).values():
+        nn.init.uniform_(layer.lora_A[ADAPTER].weight, -bound, bound)
+
+
+def add_saved_adapters(packed: PackedModel, source: ModelSource, with_weights: bool) -> None:
+    config = LoraConfig.from_pretrained(source.name)
+    if config.use_dora or getattr(config, "lora_bias", False):
+        raise UserError(f"{source.label} is a DoRA adapter or has LoRA biases. Merge it with peft first.")
+    if not isinstance(config.target_modules, str):
+        config.target_modules = {name.removeprefix(_backbone_prefix(packed)) for name in config.target_modules}
+    config.modules_to_save, config.task_type, config.inference_mode, config.init_lora_weights = None, None, False, True
+    _inject(packed, config)
+    if any(ADAPTER not in layer.lora_A for layer in lora_layers(packed).values()):
+        raise UserError(f"{source.label} adapts an embedding. Merge it with peft first.")
+    if with_weights:
+        _load_saved(packed, source)
+
+
+def _backbone_prefix(packed: PackedModel) -> str:
+    """A value model is a bare backbone, while scopes and adapters are often written for the whole model."""
+    return f"{packed.model.base_model_prefix}." if isinstance(packed, ValueModel) else ""
+
+
+def stored_parameters(packed: PackedModel, source: ModelSource) -> dict[str, nn.Parameter]:
+    """The parameter that each tensor of an adapter file belongs to. Loading puts a value head in place itself."""
+    by_name = {_plain_name(saved_name(name)): p for name, p in packed.named_parameters(remove_duplicate=False)}
+    parameters = {}
+    for stored in source.tensors():
+        name = _plain_name(stored.removeprefix(PEFT_PREFIX).removeprefix(_backbone_prefix(packed)))
+        if name not in ("score.weight", "v_head.weight") and not (_backbone_prefix(packed) and "lm_head" in name):
+            if name not in by_name:
+                raise UserError(f"{source.label} has a weight {stored} that its base model lacks.")
+            parameters[stored] = by_name[name]
+    return parameters
+
+
+def _plain_name(name: str) -> str:
+    return name.replace(".base_layer.", ".").replace("embed_out.", "lm_head.")
+
+
+def _load_saved(packed: PackedModel, source: ModelSource) -> None:
+    tensors, parameters = source.tensors(), stored_parameters(packed, source)
+    for stored, parameter in parameters.items():
+        if parameter.shape != tensors[stored].shape:
+            raise UserError(
+                f"{source.label}: {stored} has shape {list(tensors[stored].shape)}, not {list(parameter.shape)}."
+            )
+        parameter.data = tensors[stored]
+    loaded = set(parameters.values())
+    if missing := [
+        name for name, parameter in packed.named_parameters() if is_adapter(name) and parameter not in loaded
+    ]:
+        raise UserError(f"{source.label} lacks {len(missing)} adapter weights, such as {saved_name(missing[0])}.")
+
+
+def saved_name(parameter_name: str) -> str:
+    """A `PackedModel` parameter's name in a peft adapter file, less peft's prefix."""
+    return parameter_name.removeprefix("model.").replace(f".{ADAPTER}.", ".")
+
+
+def choose_trainable(packed: PackedModel, tuning: Tuning | None) -> None:
+    """Under plain LoRA only the adapted matrices freeze. A value head always trains."""
+    adapted = {layer.get_base_layer().weight for layer in lora_layers(packed).values()}
+    for name, parameter in packed.named_parameters():
+        if tuning is None or parameter in adapted or not parameter.is_floating_point():
+            parameter.requires_grad_(False)
+        else:
+            parameter.requires_grad_(not tuning.only_lora or is_adapter(name) or name.startswith("v_head."))
+
+
+def weight_update(layer: Any, down: Tensor, up: Tensor, rows: slice) -> Tensor:
+    """What the adapter adds to some rows of the stored weight, in fp32. GPT-2 stores its weights transposed."""
+    left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
+    return (left[rows].float() * layer.scaling[ADAPTER]) @ right.float()
+
+
+def remove_adapters(model: nn.Module, merge: bool) -> None:
+    for name, layer in lora_layers(model).items():
+        base = layer.get_base_layer()
+        if merge:
+            down, up = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+            with torch.no_grad():
+                base.weight.data = (base.weight + weight_update(layer, down, up, slice(None))).to(base.weight.dtype)
+        model.set_submodule(name, base)
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        for layer in lora_layers(model).values():
+            stack.enter_context(overridden(layer, _disable_adapters=True))
+        yield

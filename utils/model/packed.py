@@ -1,0 +1,145 @@
+"""Stock transformers models behind one interface: a pack goes in, a number per read position comes out."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from dschat.utils.data.packing import Pack
+from dschat.utils.model.attention import Attend, Heads, attend_each, attend_varlen, own_attention
+from dschat.utils.model.families import layers_of
+from dschat.utils.model.logprobs import SlicedLogprobs, whole_logprobs
+from dschat.utils.model.spec import ModelSpec
+
+Decoding = Literal["graph", "kernel", "cache", "plain"]
+
+
+@dataclass(frozen=True)
+class Paths:
+    """The fast paths that a model has passed the start-up check for."""
+
+    packing: Literal["varlen", "each", "plain"] = "plain"
+    sliced_head: bool = False
+    decoding: Decoding = "plain"
+
+
+class TokenScores(NamedTuple):
+    logprobs: Tensor  # [outputs]
+    entropy: Tensor  # [outputs]; zeros unless asked for
+    hidden: Tensor  # [outputs, width], detached
+
+
+class PackedModel(nn.Module):
+    spec: ModelSpec  # what it was loaded from
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+        self.paths = Paths()
+        self.is_decoding = False  # fusing changes the layers, so compiled ones run as written meanwhile
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def attend(self, pack: Pack, heads: Heads) -> Tensor:
+        return (attend_varlen if self.paths.packing == "varlen" else attend_each)(pack, heads)
+
+    def run_backbone(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        with own_attention(self.model.config):
+            inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False, "attend": attend}
+            return self.model.base_model(**inputs)[0].squeeze(0)
+
+    def hidden_states(self, pack: Pack) -> Tensor:
+        if self.paths.packing != "plain":
+            return self.run_backbone(pack.ids, pack.positions, partial(self.attend, pack))[pack.reads]
+        ids, mask = pack.padded()
+        return self.model.base_model(input_ids=ids, attention_mask=mask.long(), use_cache=False)[0][mask][pack.reads]
+
+    def recompute(self, count: int) -> None:
+        """The first `count` layers keep only their input for backward."""
+        for layer in layers_of(self.model)[:count]:
+            layer.forward = partial(self._recomputed, layer.forward)
+
+    def _recomputed(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+
+        def layer(*args: Any) -> Any:
+            with own_attention(self.model.config) if "attend" in kwargs else nullcontext():
+                return forward(*args, **kwargs)
+
+        # ZeRO-3 releases weights in hooks: they must all run, and they change the shapes that the check compares.
+        return checkpoint(layer, *args, use_reentrant=False, determinism_check="none", early_stop=False)
+
+
+class LanguageModel(PackedModel):
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model)
+        self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
+        self.temperature = 1.0
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.model.get_output_embeddings()
+
+    def forward(self, work: Pack | Callable[[], Any], with_entropy: bool = False) -> Any:
+        """`TokenScores` for a pack. The decoder passes a function instead, to run inside ZeRO-3's hooks."""
+        if not isinstance(work, Pack):
+            return work()
+        distribution = work.targets, self.vocabulary, self.temperature
+        if self.paths.sliced_head:
+            hidden = self.hidden_states(work)
+            logprobs, entropy = SlicedLogprobs.apply(
+                hidden, self.head.weight, self.head.bias, *distribution, with_entropy
+            )
+        else:
+            ids, mask = work.padded()
+            output = self.model(input_ids=ids, attention_mask=mask.long(), use_cache=False, output_hidden_states=True)
+            hidden = output.hidden_states[-1][mask][work.reads]
+            logprobs, entropy = whole_logprobs(output.logits[mask][work.reads], *distribution)
+        return TokenScores(logprobs, entropy, hidden.detach())
+
+
+class Float32Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input.float(), self.weight.float())
+
+
+def log_odds(logits: Tensor, label: int) -> Tensor:
+    """Of one label against all others; a single output is a score already."""
+    if logits.shape[1] == 1:
+        return logits[:, 0]
+    return logits[:, label] - torch.cat([logits[:, :label], logits[:, label + 1 :]], 1).logsumexp(1)
+
+
+class ValueModel(PackedModel):
+    """A causal backbone with a linear head: reward models and critics."""
+
+    def __init__(self, model: PreTrainedModel, head: Tensor, label: int = 0) -> None:
+        super().__init__(model)
+        self.v_head = Float32Linear(head.shape[1], head.shape[0], bias=False, device="meta")
+        self.v_head.weight = nn.Parameter(head)
+        self.label = label
+
+    def forward(self, pack: Pack) -> Tensor:
+        return log_odds(self.v_head(self.hidden_states(pack)), self.label)
+
+
+class Classifier(PackedModel):
+    """Any other sequence classifier, such as an encoder: one score for each sequence."""
+
+    def __init__(self, model: PreTrainedModel, label: int) -> None:
+        super().__init__(model)
+        self.label = label
+
+    def forward(self, pack: Pack) -> Tensor:
+        ids, mask = pack.padded(self.model.config.pad_token_id or 0)
+        return log_odds(self.model(input_ids=ids, attention_mask=mask.long()).logits.float(), self.label)

@@ -1,0 +1,83 @@
+"""What a run needs to know of one of its models, before any weight is read."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from dschat.utils.config import STOCK_SCOPE, RunConfig
+from dschat.utils.errors import UserError
+from dschat.utils.model.families import position_limit
+from dschat.utils.model.source import ModelSource
+from dschat.utils.packages import require
+
+Head = Literal["language", "value", "classifier"]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    prefix: str  # of this model's flags: "", "actor_" or "critic_"
+    learning_rate: float = 0.0
+    weight_decay: float = 0.0
+    lora_dim: int = 0
+    lora_scope: str = STOCK_SCOPE
+    lora_alpha: float = 1.0
+    lora_learning_rate: float = 0.0
+    only_lora: bool = False
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    role: str
+    source: ModelSource
+    head: Head
+    vocabulary: int = 0  # embeddings grow to hold this many ids
+    tuning: Tuning | None = None  # None for a frozen model
+    dropout: float | None = None  # None keeps the config's rates
+    zero_stage: int = 0
+    offload: bool = False
+    four_bit: bool = False
+    label: int = 0  # the classifier's label that is scored
+    record: dict[str, Any] = field(default_factory=dict, compare=False)  # saved with the model, for later steps
+
+    @staticmethod
+    def trained(
+        role: str, source: ModelSource, head: Head, vocabulary: int, config: RunConfig, prefix: str = ""
+    ) -> "ModelSpec":
+        """Reads the flags that start with `prefix`."""
+        names = (
+            "learning_rate",
+            "weight_decay",
+            "lora_dim",
+            "lora_module_name",
+            "lora_learning_rate",
+            "dropout",
+            "zero_stage",
+        )
+        rate, decay, rank, scope, lora_rate, dropout, stage = (getattr(config, prefix + name) for name in names)
+        is_critic = prefix == "critic_"
+        for name in ("only_optimize_lora", "load_in_4bit"):
+            if getattr(config, name) and not rank and not is_critic:
+                raise UserError(f"--{name} needs adapters to train. Add --{prefix}lora_dim, for example 16.")
+        if four_bit := config.load_in_4bit and not is_critic:
+            if stage == 3:
+                raise UserError(f"--load_in_4bit does not work with --{prefix}zero_stage 3. Use stage 0, 1 or 2.")
+            require(["bitsandbytes>=0.50"], "--load_in_4bit")
+        tuning = Tuning(
+            prefix, rate, decay, rank, scope, config.lora_alpha, lora_rate, config.only_optimize_lora and rank > 0
+        )
+        return ModelSpec(role, source, head, vocabulary, tuning, dropout, stage, config.offload, four_bit)
+
+    def as_reference(self, offload: bool) -> "ModelSpec":
+        return replace(self, role="reference", tuning=None, dropout=None, offload=offload)
+
+    @property
+    def only_fresh_adapters_train(self) -> bool:
+        """Then the model with its adapters switched off is the model that the run started from."""
+        return self.tuning is not None and self.tuning.only_lora and not self.source.adapter
+
+    def check_length(self, tokens: int, flags: str) -> None:
+        limit = position_limit(self.source.config)
+        if limit is not None and tokens > limit:
+            raise UserError(
+                f"{flags} is {tokens} tokens, but the {self.role} ({self.source.label}) has {limit} positions. "
+                f"Lower it by {tokens - limit}."
+            )

@@ -1,0 +1,1 @@
+"""The KV cache, attention for decoding, the sampler and the decode loop."""

@@ -1,0 +1,1 @@
+"""DeepSpeed engines, ranks, resume and metrics."""

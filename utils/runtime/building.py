@@ -1,0 +1,87 @@
+"""From a model's spec to a model that runs: load, check the fast paths, place or shard, wrap in an engine."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from dschat.utils import log
+from dschat.utils.config import RunConfig
+from dschat.utils.memory.chunks import Chunks
+from dschat.utils.model.checks import check_training_paths, short_copy
+from dschat.utils.model.compiling import compile_layers
+from dschat.utils.model.families import family_of
+from dschat.utils.model.loading import load_mapped, place, reference_of
+from dschat.utils.model.lora import adapters_off
+from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel
+from dschat.utils.model.spec import ModelSpec
+from dschat.utils.rollout.checks import DESCRIPTIONS, check_decoding
+from dschat.utils.rollout.sampler import Sampling
+from dschat.utils.runtime import ranks, watchdog, zero
+from dschat.utils.runtime.frozen import Frozen
+from dschat.utils.runtime.trained import Trained
+
+
+@dataclass(frozen=True)
+class Builder:
+    config: RunConfig
+    chunks: Chunks
+    updates: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return ranks.resolve_dtype(self.config.dtype)
+
+    def _load(self, spec: ModelSpec, sampling: Sampling | None = None) -> PackedModel:
+        watchdog.enter(f"loading the {spec.role}")
+        zero.require_support(self.dtype)
+        torch.manual_seed(self.config.seed)
+        model = load_mapped(spec, self.dtype, ranks.device())
+        if not isinstance(model, Classifier):
+            self._choose_paths(model, spec, sampling)
+        if spec.zero_stage == 3:
+            zero.shard(model, self.dtype, spec.offload)
+        else:
+            place(model, self.dtype, ranks.device())
+        return model
+
+    def _choose_paths(self, model: PackedModel, spec: ModelSpec, sampling: Sampling | None) -> None:
+        short = short_copy(model, self.dtype, ranks.device())
+        short.paths = check_training_paths(short, spec.role)
+        packing = "plain path (padded)" if short.paths.packing == "plain" else "fast path (packed)"
+        line = f"The {spec.role} is {family_of(model.model).name}. Batches: {packing}."
+        if sampling and isinstance(short, LanguageModel):
+            decoding = check_decoding(short, sampling)
+            short.paths = replace(short.paths, decoding=decoding)
+            line += f" Decoding: {DESCRIPTIONS[decoding]}."
+        model.paths = short.paths
+        log.say(line)
+
+    def _engine(self, model: PackedModel, spec: ModelSpec, with_dropout: bool) -> Trained:
+        model.recompute(self.chunks.recompute_layers.get(spec.role, 0))
+        if self.config.compile_layers:
+            compile_layers(model, spec)
+        return Trained.of(model, spec, self.config, self.updates, with_dropout)
+
+    def trained(self, spec: ModelSpec, with_dropout: bool = True, sampling: Sampling | None = None) -> Trained:
+        return self._engine(self._load(spec, sampling), spec, with_dropout)
+
+    def frozen(self, spec: ModelSpec) -> Frozen:
+        return Frozen.of(self._load(spec), spec, self.dtype)
+
+    def trained_with_reference(
+        self, spec: ModelSpec, reference: ModelSpec, with_dropout: bool = True, sampling: Sampling | None = None
+    ) -> tuple[Trained, Frozen]:
+        if spec.zero_stage == 3:  # sharded Parameters cannot belong to two engines
+            trained = self.trained(spec, with_dropout, sampling)
+            if spec.only_fresh_adapters_train:
+                return trained, Frozen(trained.module, trained, partial(adapters_off, trained.module))
+            return trained, self.frozen(reference)
+        model = self._load(spec, sampling)
+        copy, shared = reference_of(model), set(model.parameters())
+        own = [parameter for parameter in copy.parameters() if parameter not in shared]
+        log.say(f"The reference shares the {spec.role}'s frozen weights, and copies {sum(map(torch.numel, own)):,}.")
+        if self.config.compile_layers:
+            compile_layers(copy, reference)
+        frozen = Frozen.of(copy, reference, self.dtype, own)
+        return self._engine(model, spec, with_dropout), frozen

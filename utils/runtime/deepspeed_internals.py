@@ -1,0 +1,64 @@
+"""Every use of DeepSpeed's private API. Look here first when a new DeepSpeed breaks something."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from dschat.utils.overriding import overridden
+
+
+def skip_shared_memory_op() -> None:
+    """On CPU, `init_distributed` would spend minutes compiling an op that only inference uses."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    return hasattr(parameter, "ds_tensor")
+
+
+def local_part(parameter: Any) -> Tensor:
+    """This rank's flat, padded shard under ZeRO-3; otherwise the whole tensor."""
+    return parameter.ds_tensor.data if is_sharded(parameter) else parameter.data
+
+
+def whole_shape(parameter: Any) -> Any:
+    return parameter.ds_shape if is_sharded(parameter) else parameter.shape
+
+
+def master_weights(engine: Any, optimizer: Any) -> list[Tensor]:
+    """The fp32 tensors that this rank's optimizer steps. ZeRO-3 lends them to it only during a step."""
+    if hasattr(engine.optimizer, "fp32_partitioned_groups_flat"):
+        return engine.optimizer.fp32_partitioned_groups_flat
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def loss_scaler_state(engine: Any) -> dict[str, Any]:
+    """Live: writing to it sets the scaler."""
+    return vars(engine.optimizer.loss_scaler) if engine.fp16_enabled() else {}
+
+
+def skip_reduction(engine: Any) -> None:
+    """Stage 0 would copy every gradient to average it over a single rank."""
+    engine.enable_backward_allreduce = False
+
+
+@contextmanager
+def without_hooks(model: nn.Module) -> Iterator[None]:
+    """ZeRO-3's hooks make collective calls even on gathered weights, so ranks that decode unequal lengths would hang."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            for name in ("_forward_pre_hooks", "_forward_hooks"):
+                if hooks := getattr(module, name):
+                    kept = {key: hook for key, hook in hooks.items() if not hook.__module__.startswith("deepspeed.")}
+                    stack.enter_context(overridden(module, **{name: OrderedDict(kept)}))
+        yield
+
+
+def without_stepping(optimizer: Any) -> Any:
+    """Lets DeepSpeed clear its gradient buffers as in any step, while weights and moments stay as they are."""
+    return overridden(optimizer, step=lambda *args, **kwargs: None, copy_supported=lambda: False)

@@ -1,0 +1,98 @@
+"""The processes of a job, and the few things they tell each other outside DeepSpeed."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dschat.utils.errors import UserError
+
+Item = TypeVar("Item")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def describe_in_environment() -> None:
+    """Fills in what `deepspeed` and `torchrun` would have set, for `srun` and plain `python`."""
+    env = os.environ
+    # A batch script has SLURM_PROCID too, but only srun starts the other tasks.
+    if "RANK" not in env and "SLURM_PROCID" in env and ("SLURM_STEP_ID" in env or "MASTER_ADDR" in env):
+        env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_NTASKS"], LOCAL_RANK=env.get("SLURM_LOCALID", "0"))
+        if "MASTER_ADDR" not in env and int(env.get("SLURM_NNODES", "1")) > 1:
+            raise UserError("On several Slurm nodes, export MASTER_ADDR first, as scripts/slurm.sbatch does.")
+        env.setdefault("MASTER_PORT", str(20000 + int(env.get("SLURM_JOB_ID", "0")) % 10000))
+    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}.items():
+        env.setdefault(name, value)
+    if "MASTER_PORT" not in env:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            env["MASTER_PORT"] = str(probe.getsockname()[1])
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+
+
+def resolve_dtype(name: str) -> torch.dtype:
+    if not torch.cuda.is_available():
+        return DTYPES.get(name, torch.float32)
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if name == "bf16" and not has_bf16:
+        raise UserError("This GPU has no bf16. Use --dtype fp16.")
+    return DTYPES.get(name, torch.bfloat16 if has_bf16 else torch.float16)
+
+
+def gather(value: Item) -> list[Item]:
+    if count() == 1:
+        return [value]
+    values = [value] * count()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def concatenate(items: list[Item]) -> list[Item]:
+    return [item for part in gather(items) for item in part]
+
+
+def own_share(items: Sequence[Item]) -> list[Item]:
+    """A run of consecutive items, so that `concatenate` restores the order."""
+    return list(items[len(items) * rank() // count() : len(items) * (rank() + 1) // count()])
+
+
+def total(tensor: Tensor) -> Tensor:
+    if count() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def maximum(value: float) -> float:
+    if count() == 1:
+        return value
+    tensor = torch.tensor(value, dtype=torch.float64, device=device())
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.item()
+
+
+def seconds_since(start: float) -> float:
+    """Once the GPU has finished what was queued."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def barrier() -> None:
+    maximum(0)

@@ -1,0 +1,166 @@
+"""The one loop of the steps that train a single model on fixed text: SFT, reward models and DPO."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dschat.utils import log
+from dschat.utils.config import SupervisedConfig
+from dschat.utils.data.loading import Rows, load_rows
+from dschat.utils.data.sources import prompt_record
+from dschat.utils.data.splits import RowOrder
+from dschat.utils.data.tokenizing import Encoded, Encoder, Purpose
+from dschat.utils.memory.workload import Workload
+from dschat.utils.model.source import ModelSource
+from dschat.utils.model.spec import Head, ModelSpec
+from dschat.utils.model.tokenizer import add_token, choose_eos, find_unless_planning, vocabulary_size
+from dschat.utils.runtime import passes, ranks, watchdog
+from dschat.utils.runtime.building import Builder
+from dschat.utils.runtime.frozen import Frozen
+from dschat.utils.runtime.run import Run, started
+from dschat.utils.runtime.trained import Outcome, step_together
+
+
+class Recipe(ABC):
+    """A step says what it measures on a row; the rest is shared. Making one reads configs and the tokenizer only."""
+
+    head: ClassVar[Head] = "language"
+    job: ClassVar[str]  # its name in TensorBoard
+    purpose: Purpose
+    uses_reference: ClassVar[bool] = False
+    reference: Frozen
+
+    def __init__(self, config: SupervisedConfig, planning: bool = False) -> None:
+        self.config = config
+        self.source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.trust_remote_code, planning)
+        ModelSpec("model", self.source, self.head).check_length(config.max_seq_len, "--max_seq_len")
+        self.tokenizer = find_unless_planning(self.source, config.tokenizer_name_or_path)
+        if self.tokenizer is not None and self.head == "language":
+            choose_eos(self.tokenizer, self.source, config.eos_token, config.added_token)
+        elif self.tokenizer is not None:
+            add_token(self.tokenizer, config.added_token)
+        self.record = prompt_record(config, self.source.record)
+        self.position = 0
+
+    @abstractmethod
+    def measure(self, rows: Sequence[Any]) -> dict[str, Tensor]:
+        """By name, each row's sum over what `count` counts. Training follows `loss`."""
+
+    @abstractmethod
+    def describe(self, means: dict[str, float]) -> str:
+        """The log line of an evaluation."""
+
+    def count(self, row: Encoded) -> int:
+        """This row's part of the denominator."""
+        return 1
+
+    def annotate(self, rows: list[Encoded]) -> Sequence[Any]:
+        """Work with no gradients that `measure` needs done first."""
+        return rows
+
+    def workload(self, config: SupervisedConfig) -> Workload:
+        spec = ModelSpec.trained("model", self.source, self.head, vocabulary_size(self.tokenizer), config)
+        record = self.record | ({"closing_text": ""} if self.head == "value" else {})
+        models = {"model": replace(spec, record=record)}
+        if self.uses_reference:
+            models["reference"] = spec.as_reference(getattr(config, "offload_reference_model", False))
+        items = config.per_device_train_batch_size * config.gradient_accumulation_steps
+        return Workload(models, {"model": ""}, items, config.max_seq_len, 2 if self.purpose in ("reward", "dpo") else 1)
+
+    def state(self) -> dict[str, Any]:
+        return {"position": self.position}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.position = state["position"]
+
+    def train(self, whole_paths: Sequence[str] = (), eval_interval: int = 0, eval_batches: int | None = None) -> None:
+        """Evaluates before the first update, after each epoch and at the end, and every `eval_interval` updates."""
+        config = self.config
+        with started(config) as run:
+            workload = self.workload(config)
+            self.chunks = run.fit(workload, self.workload)
+            encoder = Encoder(self.tokenizer, self.purpose, config.max_seq_len, config.split_special_tokens)
+            data, held_out = load_rows(config, encoder, self.record["prompt_template"], whole_paths)
+            run.know_data("the data in --data_path", data.digest)
+            batch, order = workload.items * ranks.count(), RowOrder(len(data), config.seed)
+            total = config.max_steps or math.ceil(len(data) * config.num_train_epochs / batch)
+            limit = math.inf if config.max_steps else len(data) * config.num_train_epochs
+            log.say(f"The run has {total} updates.")
+            if not len(held_out):
+                log.warn("There are no evaluation rows, so the run is not evaluated. Name some with --eval_data_path.")
+
+            build = Builder(config, self.chunks, total)
+            if self.uses_reference:
+                self.model, self.reference = build.trained_with_reference(workload.main, workload.models["reference"])
+            else:
+                self.model = build.trained(workload.main)
+
+            for step in run.updates(total, {"model": self.model}, {"data": self}):
+                metrics = self.evaluate(held_out, eval_batches, 0, "start_eval") if step == 1 else {}
+                first, self.position = self.position, int(min(self.position + batch, limit))
+                outcome, results = self.update([data[order[position]] for position in range(first, self.position)])
+                metrics |= results | {"epoch": self.position / len(data)}
+                self._log(run, metrics["loss"], first // len(data))
+                ends_epoch = self.position // len(data) > first // len(data)
+                if ends_epoch or step == total or (eval_interval and step % eval_interval == 0):
+                    metrics |= self.evaluate(held_out, eval_batches, step)
+                run.record(outcome, metrics)
+            run.save_model("model", self.model, self.tokenizer)
+
+    def update(self, encoded: list[Encoded]) -> tuple[Outcome, dict[str, Any]]:
+        began, rows, denominator = time.perf_counter(), self.annotate(encoded), sum(map(self.count, encoded))
+        sums: list[Tensor] = []
+        with passes.training(self.chunks):
+            for micro in passes.micro_batches(
+                rows, list(map(len, encoded)), self.chunks.micro_batch_tokens, [self.model]
+            ):
+                watchdog.beat()
+                parts = {
+                    name: per_row.sum() * micro.weight / denominator
+                    for name, per_row in self.measure(micro.items).items()
+                }
+                self.model.backward(parts["loss"], micro.last)
+                sums.append(torch.stack(list(parts.values())).detach())
+            outcome = step_together([self.model])
+        means = dict(zip(parts, ranks.total(torch.stack(sums).sum(0)).tolist(), strict=True))
+        seconds = ranks.seconds_since(began)
+        speed = {
+            "train_s": seconds,
+            "samples_per_s": len(rows) / seconds,
+            "tokens_per_s": sum(map(len, encoded)) / seconds,
+        }
+        return outcome, means | speed | {"learning_rate": self.model.learning_rate}
+
+    def _log(self, run: Run, loss: float, epoch: int) -> None:
+        run.records.add_engine_scalars(self.job, loss, self.model.learning_rate, self.position)
+        if self.config.print_loss:
+            log.say(f"Epoch: {epoch}, Step: {run.step - 1}, Rank: 0, loss = {loss}")
+
+    def evaluate(self, held_out: Rows, batches: int | None, step: int, prefix: str = "eval") -> dict[str, float]:
+        batch = self.config.per_device_eval_batch_size * ranks.count()
+        size = min(len(held_out), batch * batches) if batches else len(held_out)
+        sums: dict[str, float] = {}
+        denominator = 0
+
+        def measure(rows: list[Any]) -> list[dict[str, float]]:
+            columns = {name: per_row.tolist() for name, per_row in self.measure(rows).items()}
+            return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+        for indices in np.array_split(np.arange(size), math.ceil(size / (16 * batch))) if size else []:
+            encoded = [held_out[index] for index in indices]
+            lengths, denominator = list(map(len, encoded)), denominator + sum(map(self.count, encoded))
+            for row in passes.run_without_gradients(
+                "evaluation", self.annotate(encoded), lengths, self.chunks, [self.model], measure
+            ):
+                sums = {name: sums.get(name, 0.0) + value for name, value in row.items()}
+        means = {name: value / denominator for name, value in sums.items()}
+        if means:
+            log.say(f"***** Evaluating on {size:,} rows, after {step} updates *****\n{self.describe(means)}")
+        return {f"{prefix}_{name}": value for name, value in means.items()}
