@@ -21,9 +21,9 @@ FLAGS = """
     --actor_model_name_or_path distilbert/distilgpt2
     --critic_model_name_or_path distilbert/distilbert-base-uncased-finetuned-sst-2-english
     --output_dir output/demo --data_split 0,0,1 --max_prompt_seq_len 16 --max_answer_seq_len 16 --missing_eos_penalty 0
-    --per_device_generation_batch_size 16 --per_device_training_batch_size 16 --max_steps 40 --eval_prompts 128
+    --per_device_generation_batch_size 16 --per_device_training_batch_size 16 --max_steps 28 --eval_prompts 64
     --actor_lora_dim 16 --lora_alpha 16 --only_optimize_lora --actor_lora_learning_rate 3e-4
-    --lr_scheduler_type constant --num_warmup_steps 0 --whiten_advantages --kl_ctl 0.2 --save_rollouts
+    --lr_scheduler_type constant --num_warmup_steps 0 --whiten_advantages --kl_ctl 0.3 --clip_reward_value 10 --save_rollouts
 """
 OPENINGS = ("The {} was", "I thought the {} was", "Honestly, this {}", "We tried the new {} and", "My first {} here",
             "After the {}, I", "That {} is", "They said the {}")  # fmt: skip
@@ -57,7 +57,7 @@ def main(argv: Sequence[str]) -> None:
             after = answer_held_out(learner, prompts.held_out)
 
     log.say("\nOn prompts that it did not train on, with the probability of 'positive':")
-    for pair in list(zip(before, after, strict=True))[::21]:
+    for pair in list(zip(before, after, strict=True))[::11]:
         for when, sample in zip(("before", "after"), pair, strict=True):
             log.say(f"  {when:>6} {_positive(sample):.2f}  {sample.prompt_text + sample.answer_text!r}")
     log.say(

@@ -7,11 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 CUDA_SLICE_LOGITS = 2**26
-CPU_SLICE_LOGITS = 2**23
+CPU_SLICE_LOGITS = 7 * 2**20  # under the 32 MiB above which glibc maps each allocation afresh
 
 
 def slice_tokens(vocabulary: int, on_cuda: bool) -> int:
     return max(1, (CUDA_SLICE_LOGITS if on_cuda else CPU_SLICE_LOGITS) // vocabulary)
+
+
+def head_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """With no gradients. On CPU, oneDNN takes few rows by a wide matrix up to twice as fast as the default BLAS."""
+    if hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return F.linear(hidden.to_mkldnn(), weight, bias).to_dense()
+    return F.linear(hidden, weight, bias)
 
 
 def log_distribution(logits: Tensor, vocabulary: int, temperature: float) -> Tensor:
@@ -38,7 +45,7 @@ class SlicedLogprobs(torch.autograd.Function):
         chosen, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            logprobs = log_distribution(F.linear(hidden[rows], weight, bias), vocabulary, temperature)
+            logprobs = log_distribution(head_logits(hidden[rows], weight, bias), vocabulary, temperature)
             chosen[rows] = logprobs.gather(1, targets[rows, None])[:, 0]
             if with_entropy:
                 entropy[rows] = -logprobs.exp().mul_(logprobs).sum(1)
@@ -58,7 +65,7 @@ class SlicedLogprobs(torch.autograd.Function):
         by_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            logits = F.linear(hidden[rows], weight, bias)
+            logits = head_logits(hidden[rows], weight, bias)
             logprobs = log_distribution(logits, vocabulary, temperature)
             factor = -by_chosen[rows]
             if gradients[1] is not None:

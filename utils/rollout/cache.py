@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dschat.utils.data.packing import Pack, Tokens, on_device
 from dschat.utils.model.attention import Heads
+from dschat.utils.model.logprobs import head_logits
 from dschat.utils.model.packed import LanguageModel
 
 
@@ -68,7 +69,8 @@ class KVCache:
                 heads.query, heads.key, heads.value, keys, values, position, heads.scale, heads.window
             )
 
-        return self.model(lambda: self.model.head(self.model.run_backbone(token, position, attend)))
+        head = self.model.head
+        return self.model(lambda: head_logits(self.model.run_backbone(token, position, attend), head.weight, head.bias))
 
     def keep(self, count: int, moved_from: Tensor, moved_to: Tensor) -> None:
         """Moves some rows, then drops all but the first `count`."""

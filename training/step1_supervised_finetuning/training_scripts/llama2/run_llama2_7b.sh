@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Step 1 with meta-llama/Llama-2-7b-hf, on one node. Run it from training/step1_supervised_finetuning:
+#   bash training_scripts/llama2/run_llama2_7b.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
+# The flags are those of DeepSpeed-Chat's launcher of this name.
+set -e
+given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
+OUTPUT=${given[0]:-./output_step1_llama2_7b}
+ZERO_STAGE=${given[1]:-3}
+
+FLAGS=(
+  --model_name_or_path meta-llama/Llama-2-7b-hf
+  --data_path Dahoas/rm-static Dahoas/full-hh-rlhf Dahoas/synthetic-instruct-gptj-pairwise yitingxie/rlhf-reward-datasets
+  --data_split 2,4,4
+  --max_seq_len 512
+  --per_device_train_batch_size 4 --per_device_eval_batch_size 4 --gradient_accumulation_steps 1
+  --learning_rate 9.65e-6 --weight_decay 0.
+  --num_train_epochs 4 --lr_scheduler_type cosine --num_warmup_steps 0 --seed 1234
+  --zero_stage "$ZERO_STAGE"
+  --gradient_checkpointing --deepspeed
+  --output_dir "$OUTPUT"
+)
+
+[[ -z $DRY_RUN ]] || exec python3 ../../dschat.py plan sft --gpus 8 "${FLAGS[@]}" "$@"
+mkdir -p "$OUTPUT"
+exec deepspeed main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Step 1 with facebook/opt-1.3b, on one GPU. Run it from training/step1_supervised_finetuning:
+#   bash training_scripts/opt/single_gpu/run_1.3b.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
+# The flags are those of DeepSpeed-Chat's launcher of this name.
+set -e
+given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
+OUTPUT=${given[0]:-./output}
+ZERO_STAGE=${given[1]:-0}
+
+FLAGS=(
+  --model_name_or_path facebook/opt-1.3b
+  --gradient_accumulation_steps 8
+  --lora_dim 128
+  --zero_stage "$ZERO_STAGE"
+  --deepspeed
+  --enable_tensorboard --tensorboard_path "$OUTPUT" --output_dir "$OUTPUT"
+)
+
+[[ -z $DRY_RUN ]] || exec python3 ../../dschat.py plan sft --gpus 1 "${FLAGS[@]}" "$@"
+mkdir -p "$OUTPUT"
+exec deepspeed --num_gpus 1 main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1

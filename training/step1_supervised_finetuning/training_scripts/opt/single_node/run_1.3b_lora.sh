@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Step 1 with facebook/opt-1.3b, on one node. Run it from training/step1_supervised_finetuning:
+#   bash training_scripts/opt/single_node/run_1.3b_lora.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
+# The flags are those of DeepSpeed-Chat's launcher of this name.
+set -e
+given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
+OUTPUT=${given[0]:-./output}
+ZERO_STAGE=${given[1]:-0}
+
+FLAGS=(
+  --model_name_or_path facebook/opt-1.3b
+  --data_path Dahoas/rm-static Dahoas/full-hh-rlhf Dahoas/synthetic-instruct-gptj-pairwise yitingxie/rlhf-reward-datasets
+  --data_split 2,4,4
+  --max_seq_len 512
+  --per_device_train_batch_size 8 --per_device_eval_batch_size 8 --gradient_accumulation_steps 1
+  --lora_dim 128 --lora_module_name decoder.layers. --only_optimize_lora
+  --learning_rate 1e-3 --weight_decay 0.1
+  --num_train_epochs 16 --lr_scheduler_type cosine --num_warmup_steps 0 --seed 1234
+  --zero_stage "$ZERO_STAGE"
+  --deepspeed
+  --output_dir "$OUTPUT"
+)
+
+[[ -z $DRY_RUN ]] || exec python3 ../../dschat.py plan sft --gpus 8 "${FLAGS[@]}" "$@"
+mkdir -p "$OUTPUT"
+exec deepspeed main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Step 1 with bigscience/bloom-1b1, on one node. Run it from training/step1_supervised_finetuning:
+#   bash training_scripts/other_language/run_chinese.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
+# The flags are those of DeepSpeed-Chat's launcher of this name.
+set -e
+given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
+OUTPUT=${given[0]:-./output}
+ZERO_STAGE=${given[1]:-2}
+
+FLAGS=(
+  --model_name_or_path bigscience/bloom-1b1
+  --data_path wangrui6/Zhihu-KOL Cohere/miracl-zh-queries-22-12 Hello-SimpleAI/HC3-Chinese mkqa-Chinese
+  --data_split 10,0,0
+  --max_seq_len 512
+  --per_device_train_batch_size 8 --per_device_eval_batch_size 8 --gradient_accumulation_steps 1
+  --learning_rate 9.65e-6 --weight_decay 0.
+  --num_train_epochs 16 --lr_scheduler_type cosine --num_warmup_steps 0 --seed 1234
+  --zero_stage "$ZERO_STAGE"
+  --deepspeed
+  --output_dir "$OUTPUT"
+)
+
+[[ -z $DRY_RUN ]] || exec python3 ../../dschat.py plan sft --gpus 8 "${FLAGS[@]}" "$@"
+mkdir -p "$OUTPUT"
+exec deepspeed main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1

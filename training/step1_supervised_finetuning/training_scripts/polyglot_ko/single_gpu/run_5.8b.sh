@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Step 1 with EleutherAI/polyglot-ko-5.8b and LoRA, on one GPU. Run it from training/step1_supervised_finetuning:
+#   bash training_scripts/polyglot_ko/single_gpu/run_5.8b.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
+# Planned peak:
+set -e
+given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
+OUTPUT=${given[0]:-./output}
+ZERO_STAGE=${given[1]:-0}
+
+FLAGS=(
+  --model_name_or_path EleutherAI/polyglot-ko-5.8b
+  --data_path Dahoas/rm-static --data_split 2,4,4
+  --max_seq_len 512
+  --per_device_train_batch_size 32
+  --lora_dim 64 --only_optimize_lora --lora_learning_rate 5e-4
+  --num_train_epochs 2 --lr_scheduler_type cosine --num_warmup_steps 10
+  --zero_stage "$ZERO_STAGE" --dropout 0
+  --output_dir "$OUTPUT"
+)
+
+[[ -z $DRY_RUN ]] || exec python3 ../../dschat.py plan sft --gpus 1 "${FLAGS[@]}" "$@"
+mkdir -p "$OUTPUT"
+exec deepspeed --num_gpus 1 main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Step 3 with OPT-66b, on the nodes of DeepSpeed's hostfile. Run it from training/step3_rlhf_finetuning:
+#   bash training_scripts/opt/multi_node/run_66b.sh ACTOR CRITIC [ACTOR_ZERO_STAGE] [CRITIC_ZERO_STAGE] [OUTPUT] [flags for main.py]
+# The flags are those of DeepSpeed-Chat's launcher of this name.
+set -e
+given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
+ACTOR=${given[0]:?"give the folder of step 1 as argument 1"}
+CRITIC=${given[1]:?"give the folder of step 2 as argument 2"}
+ACTOR_ZERO_STAGE=${given[2]:-3}
+CRITIC_ZERO_STAGE=${given[3]:-3}
+OUTPUT=${given[4]:-./output}
+
+FLAGS=(
+  --actor_model_name_or_path "$ACTOR" --critic_model_name_or_path "$CRITIC"
+  --data_path Dahoas/rm-static --data_split 2,4,4
+  --max_answer_seq_len 256 --max_prompt_seq_len 256
+  --per_device_generation_batch_size 4 --per_device_training_batch_size 4 --generation_batches 1 --ppo_epochs 1
+  --gradient_accumulation_steps 1
+  --actor_lora_dim 128 --actor_lora_module_name decoder.layers.
+  --actor_learning_rate 5e-4 --critic_learning_rate 5e-6 --actor_weight_decay 0.1 --critic_weight_decay 0.1
+  --num_train_epochs 1 --lr_scheduler_type cosine --num_warmup_steps 100 --seed 1234
+  --actor_zero_stage "$ACTOR_ZERO_STAGE" --critic_zero_stage "$CRITIC_ZERO_STAGE" --actor_dropout 0.0
+  --num_padding_at_beginning 1 --deepspeed --enable_hybrid_engine --inference_tp_size 8
+  --tp_gather_partition_size 4 --actor_gradient_checkpointing
+  --output_dir "$OUTPUT"
+)
+
+[[ -z $DRY_RUN ]] || exec python3 ../../dschat.py plan rlhf --gpus 8 --nodes 8 "${FLAGS[@]}" "$@"
+mkdir -p "$OUTPUT"
+exec deepspeed --master_port 12346 main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1

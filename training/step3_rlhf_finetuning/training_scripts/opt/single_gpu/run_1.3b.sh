@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Step 3 with OPT-1.3b, on one GPU. Run it from training/step3_rlhf_finetuning:
+#   bash training_scripts/opt/single_gpu/run_1.3b.sh ACTOR CRITIC [ACTOR_ZERO_STAGE] [CRITIC_ZERO_STAGE] [OUTPUT] [flags for main.py]
+# The flags are those of DeepSpeed-Chat's launcher of this name.
+set -e
+given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
+ACTOR=${given[0]:?"give the folder of step 1 as argument 1"}
+CRITIC=${given[1]:?"give the folder of step 2 as argument 2"}
+ACTOR_ZERO_STAGE=${given[2]:-0}
+CRITIC_ZERO_STAGE=${given[3]:-0}
+OUTPUT=${given[4]:-./output}
+
+FLAGS=(
+  --actor_model_name_or_path "$ACTOR" --critic_model_name_or_path "$CRITIC"
+  --gradient_accumulation_steps 2
+  --actor_lora_dim 128
+  --actor_zero_stage "$ACTOR_ZERO_STAGE" --critic_zero_stage "$CRITIC_ZERO_STAGE" --actor_dropout 0.0
+  --num_padding_at_beginning 1 --deepspeed --enable_hybrid_engine --actor_gradient_checkpointing
+  --output_dir "$OUTPUT"
+)
+
+[[ -z $DRY_RUN ]] || exec python3 ../../dschat.py plan rlhf --gpus 1 "${FLAGS[@]}" "$@"
+mkdir -p "$OUTPUT"
+exec deepspeed --num_gpus 1 main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1

@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Step 3 with OPT-1.3b, on one node. Run it from training/step3_rlhf_finetuning:
+#   bash training_scripts/opt/single_node/run_1.3b.sh [ACTOR] [CRITIC] [ACTOR_ZERO_STAGE] [CRITIC_ZERO_STAGE] [OUTPUT] [flags for main.py]
+# The flags are those of DeepSpeed-Chat's launcher of this name.
+set -e
+given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
+ACTOR=${given[0]:-AdamG012/chat-opt-1.3b-sft-deepspeed}
+CRITIC=${given[1]:-AdamG012/chat-opt-350m-reward-deepspeed}
+ACTOR_ZERO_STAGE=${given[2]:-2}
+CRITIC_ZERO_STAGE=${given[3]:-2}
+OUTPUT=${given[4]:-./output}
+
+FLAGS=(
+  --actor_model_name_or_path "$ACTOR" --critic_model_name_or_path "$CRITIC"
+  --data_path Dahoas/rm-static --data_split 2,4,4
+  --max_answer_seq_len 256 --max_prompt_seq_len 256
+  --per_device_generation_batch_size 4 --per_device_training_batch_size 4 --generation_batches 1 --ppo_epochs 1
+  --gradient_accumulation_steps 1
+  --actor_learning_rate 9.65e-6 --critic_learning_rate 5e-6
+  --num_train_epochs 1 --lr_scheduler_type cosine --num_warmup_steps 100 --seed 1234
+  --actor_dropout 0.0 --actor_zero_stage "$ACTOR_ZERO_STAGE" --critic_zero_stage "$CRITIC_ZERO_STAGE"
+  --num_padding_at_beginning 1 --deepspeed --enable_hybrid_engine --enable_ema
+  --output_dir "$OUTPUT" --enable_tensorboard --tensorboard_path "$OUTPUT"
+)
+
+[[ -z $DRY_RUN ]] || exec python3 ../../dschat.py plan rlhf --gpus 8 "${FLAGS[@]}" "$@"
+mkdir -p "$OUTPUT"
+exec deepspeed --master_port 12346 main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1
