@@ -14,6 +14,7 @@ from dschat.utils.data.sources import Examples, SourceReader
 from dschat.utils.data.splits import parse_shares, shuffled, split_rows
 from dschat.utils.data.tokenizing import ANSWERS_NEEDED, DROPPED, STEP_OF, Encoded, Encoder, Note
 from dschat.utils.errors import UserError
+from dschat.utils.model.tokenizer import decode
 from dschat.utils.runtime import watchdog
 
 HELD_BACK = (9, 1)
@@ -119,4 +120,6 @@ def _report(rows: Rows, notes: np.ndarray, read: int, flags: DataFlags, encoder:
     first = rows[0]
     for label, tokens in (("Example", first.tokens), ("Its rejected twin", first.rejected)):
         if tokens:
-            log.say(f"{label}, as the model sees it ({len(tokens)} tokens): {encoder.tokenizer.decode(tokens)!r:.2000}")
+            log.say(
+                f"{label}, as the model sees it ({len(tokens)} tokens): {decode(encoder.tokenizer, tokens, with_special_tokens=True)!r:.2000}"
+            )

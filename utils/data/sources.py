@@ -1,5 +1,6 @@
 """From a --data_path value to its training and evaluation examples."""
 
+import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -171,7 +172,9 @@ class SourceReader:
                 others = {key: value for key, value in row.items() if key != "prompt"} if isinstance(row, dict) else {}
                 yield place, Example(*texts, columns=others)
 
-        dataset = call(name, cls, self.flags.data_output_path, self.flags.seed, self.flags.local_rank, path)
+        dataset = call(
+            name, cls, self.flags.data_output_path, self.flags.seed, int(os.environ.get("LOCAL_RANK", -1)), path
+        )
         train, held_out = call(name, dataset.get_train_data), call(name, dataset.get_eval_data)
         if train is None:
             raise UserError(f"{name}: get_train_data returned None.")

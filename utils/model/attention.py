@@ -49,7 +49,8 @@ AttentionInterface.register(NAME, _registered)
 
 def own_attention(config: PreTrainedConfig) -> AbstractContextManager[None]:
     """Outside this block the model is a stock one. No mask function is registered, so no mask is built inside."""
-    return overridden(config, _attn_implementation_internal=NAME)
+    # Given a pad id and no mask, GPT-2 looks for padding on the host, which a CUDA graph cannot capture.
+    return overridden(config, _attn_implementation_internal=NAME, pad_token_id=None)
 
 
 def _causal(query: Tensor, key: Tensor, value: Tensor, heads: Heads) -> Tensor:

@@ -47,6 +47,24 @@ def _config(spec: ModelSpec) -> transformers.PreTrainedConfig:
     return config
 
 
+def _model_class(spec: ModelSpec) -> Any:
+    """A model's own code often registers only the language model, whose backbone a value model then takes."""
+    if spec.head == "value" and spec.source.has_own_code and "AutoModel" not in spec.source.settings["auto_map"]:
+        return type(_from_config(replace(spec, head="language")).base_model)
+    return AUTO_CLASSES[spec.head]
+
+
+def _from_config(spec: ModelSpec, **options: Any) -> PreTrainedModel:
+    model_class = _model_class(spec)
+    with torch.device("meta"), _quiet():
+        if issubclass(model_class, PreTrainedModel):
+            return model_class(_config(spec))
+        try:
+            return model_class.from_config(_config(spec), trust_remote_code=spec.source.trust_remote_code, **options)
+        except ValueError as error:
+            raise UserError(f"{spec.source.label} cannot be the {spec.role}: {brief(error)}") from None
+
+
 def _stored_dtype(source: ModelSource) -> torch.dtype:
     sizes: Counter[torch.dtype] = Counter()
     for tensor in source.tensors().values():
@@ -67,7 +85,7 @@ def _pretrained(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Pr
         options["key_mapping"] = {BACKBONE_PREFIX: ""}
     try:
         with _quiet():
-            model, report = AUTO_CLASSES[spec.head].from_pretrained(
+            model, report = _model_class(spec).from_pretrained(
                 source.name, config=_config(spec), trust_remote_code=source.trust_remote_code,
                 output_loading_info=True, ignore_mismatched_sizes=True, **options,
             )  # fmt: skip
@@ -150,12 +168,8 @@ def load_mapped(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Pa
 
 def build_empty(spec: ModelSpec, dtype: torch.dtype) -> PackedModel:
     """The same modules on the meta device, from the config alone."""
-    with torch.device("meta"), _quiet():
-        try:
-            options = {"dtype": dtype, "trust_remote_code": spec.source.trust_remote_code}
-            model = AUTO_CLASSES[spec.head].from_config(_config(spec), **options)
-        except ValueError as error:
-            raise UserError(f"{spec.source.label} cannot be the {spec.role}: {brief(error)}") from None
+    model = _from_config(spec, dtype=dtype)
+    with torch.device("meta"):
         head = torch.empty(1, output_width(model.config)) if spec.head == "value" else None
         return _assemble(spec, model, head, with_weights=False).to(dtype)
 

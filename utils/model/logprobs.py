@@ -17,7 +17,7 @@ def slice_tokens(vocabulary: int, on_cuda: bool) -> int:
 def head_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """With no gradients. On CPU, oneDNN takes few rows by a wide matrix up to twice as fast as the default BLAS."""
     if hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return F.linear(hidden.to_mkldnn(), weight, bias).to_dense()
+        return torch.ops.aten.linear(hidden.to_mkldnn(), weight, bias).to_dense()  # ZeRO-3 replaces F.linear
     return F.linear(hidden, weight, bias)
 
 

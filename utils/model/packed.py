@@ -76,8 +76,11 @@ class PackedModel(nn.Module):
             with own_attention(self.model.config) if "attend" in kwargs else nullcontext():
                 return forward(*args, **kwargs)
 
-        # ZeRO-3 releases weights in hooks: they must all run, and they change the shapes that the check compares.
-        return checkpoint(layer, *args, use_reentrant=False, determinism_check="none", early_stop=False)
+        if self.spec.zero_stage < 3:
+            return checkpoint(layer, *args, use_reentrant=False)
+        # The other kind recomputes in the midst of a module's backward, and ZeRO-3 then releases that module's
+        # weights. This kind gives no gradients unless its input wants some.
+        return checkpoint(layer, args[0].requires_grad_(), *args[1:], use_reentrant=True)
 
 
 class LanguageModel(PackedModel):

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
-from transformers.dynamic_module_utils import custom_object_save
 
 from dschat.utils.model.families import family_of
 from dschat.utils.model.source import RECORD_KEY
@@ -35,10 +34,6 @@ def write_config(
         pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": pad}
         GenerationConfig(**ids).save_pretrained(folder)
-    if type(model).__module__.startswith("transformers_modules."):
-        for owner in (model, model.config):
-            custom_object_save(owner, folder)
-        settings["auto_map"] = {auto: name.rpartition("--")[2] for auto, name in settings["auto_map"].items()}
     (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True))
 
 

@@ -62,6 +62,8 @@ class ModelWriter:
                 self.model.model, self.tokenizer, folder, str(self.dtype).partition(".")[2], self.model.spec.record
             )
             portable.write_tokenizer(self.tokenizer, folder, with_vocabulary_files=as_bin)
+            for file in self.model.spec.source.code_files():
+                shutil.copy(file, folder)
             if has_adapters:
                 self._write_adapter_settings(folder / "adapter")
 

@@ -114,6 +114,10 @@ class ModelSource:
     def has_own_code(self) -> bool:
         return "auto_map" in self.settings and self.settings.get("model_type") not in CONFIG_MAPPING
 
+    def code_files(self) -> list[Path]:
+        config = self.base.file("config.json") if "auto_map" in self.settings else None
+        return sorted(config.parent.glob("*.py")) if config else []
+
     @cached_property
     def config(self) -> PreTrainedConfig:
         if self.base.known_shape:

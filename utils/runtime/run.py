@@ -19,13 +19,13 @@ from dschat.utils.memory import machine
 from dschat.utils.memory.chunks import Chunks
 from dschat.utils.memory.sizing import size_run
 from dschat.utils.memory.workload import Describe, Workload
-from dschat.utils.runtime.saving import save_on_all_ranks
 from dschat.utils.model.tokenizer import Tokenizer
 from dschat.utils.packages import require
 from dschat.utils.runtime import checkpoints, output_folder, ranks, watchdog, zero
 from dschat.utils.runtime.background import in_background
 from dschat.utils.runtime.ema import WeightAverage
 from dschat.utils.runtime.records import Records
+from dschat.utils.runtime.saving import save_on_all_ranks
 from dschat.utils.runtime.stopping import StopRequest
 from dschat.utils.runtime.trained import Outcome, Trained
 
@@ -99,8 +99,8 @@ class Run:
                 self._started = time.perf_counter()
                 yield self.step
                 bar.update()
-                if self.step == first:
-                    self._compare_with_plan()
+                if self.step <= first + 1:  # the second update is the first to begin with Adam's moments
+                    self._compare_with_plan(aloud=self.step == first)
                 stop, every = self._stop.agreed() if self.step < total else None, self.config.save_steps
                 if self.folder and (stop or (every and (self.step % every == 0 or self.step == total))):
                     self._save_checkpoint(self.folder, parts, progress)
@@ -150,10 +150,11 @@ class Run:
                 "saves no model. Check the rewards, lower the learning rates, or use --dtype bf16 in place of fp16."
             )
 
-    def _compare_with_plan(self) -> None:
+    def _compare_with_plan(self, aloud: bool) -> None:
         where, planned, measured = self.plan.against_measured()
         self.records.summary["memory"] = {"where": where, "planned_gib": planned, "measured_gib": measured}
-        log.say(f"Peak {where}: planned {planned:.2f} GiB, measured {measured:.2f} GiB.")
+        if aloud:
+            log.say(f"Peak {where}: planned {planned:.2f} GiB, measured {measured:.2f} GiB.")
 
     def _save_checkpoint(
         self, folder: Path, parts: Mapping[str, checkpoints.Resumable], progress: Mapping[str, Progress]

@@ -1,6 +1,8 @@
 """DeepSpeed's configuration, and sharding and gathering under ZeRO-3."""
 
+import gc
 import logging
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cache
@@ -26,6 +28,8 @@ def library() -> Any:
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
+    gc.freeze()  # building an engine collects garbage many times, and need not walk the libraries for it
     return deepspeed
 
 

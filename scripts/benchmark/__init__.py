@@ -1,0 +1,1 @@
+"""Times dschat beside its peers; see scripts/benchmark/run.py."""

@@ -1,0 +1,193 @@
+"""Times dschat beside its peers, on random weights of real shapes, and prints Markdown. See docs/performance.md."""
+
+import argparse
+import gc
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+sys.path[:1] = [str(Path(__file__).resolve().parents[n]) for n in (2, 1)]
+os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+import torch
+from random_models import DEVICE, save_rows, spread
+
+from benchmark import peers
+from benchmark.counting import count
+from benchmark.workloads import WORKLOADS, Files, Workload, device_rates, least_work, prepare
+from dschat.step1_supervised_finetuning.main import main as sft
+from dschat.step2_reward_model.main import main as reward
+from dschat.step3_rlhf_finetuning.main import main as rlhf
+from dschat.utils.errors import brief
+from dschat.utils.memory.machine import GIB, peak_host_bytes
+
+ON_GPU = DEVICE.type == "cuda"
+CAP_GIB = 79
+PHASES = ("rollout_s", "score_s", "train_s")
+Update = dict[str, float]
+
+
+def run_ours(main: Callable[[list[str]], None], folder: Path, flags: str, updates: int) -> list[Update]:
+    """Through the public entry point, with the plan's own sizes."""
+    common = f"--max_steps {updates + 1} --num_warmup_steps 0 --output_dir {folder / 'out'} --data_output_path {folder / 'cache'}"
+    main(f"{flags} {common} {f'--gpu_memory_gib {CAP_GIB}' * ON_GPU}".split())
+    return [json.loads(line) for line in (folder / "out/metrics.jsonl").read_text().splitlines()]
+
+
+def our_ppo(workload: Workload, files: Files, folder: Path, updates: int, extra: str = "") -> list[Update]:
+    flags = f"""--actor_model_name_or_path {files.actor} --critic_model_name_or_path {files.reward} --save_rollouts
+        --data_path {files.prompts} --eval_data_path {files.prompts} --data_split 0,0,1 {extra}
+        --max_prompt_seq_len {workload.prompt_tokens} --max_answer_seq_len {workload.answer_tokens}
+        --per_device_generation_batch_size {workload.batch} --per_device_training_batch_size {workload.batch}
+        --gradient_accumulation_steps {workload.accumulation} --actor_learning_rate 1e-6 --actor_lora_learning_rate 1e-6
+        {f"--actor_lora_dim {workload.lora_rank} --only_optimize_lora" * bool(workload.lora_rank)}"""
+    return run_ours(rlhf, folder, flags, updates)
+
+
+def timed(name: str, attempts: Iterable[Callable[[], Iterable[Update]]], sequences: int) -> dict[str, float]:
+    """Prints a row for the first attempt that fits in memory, and returns its medians."""
+    reason = "out of memory"
+    for attempt in attempts:
+        gc.collect()
+        if ON_GPU:
+            torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
+        else:
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        try:
+            with redirect_stdout(sys.stderr):
+                warm_up, *updates = ({"update_s": sum(u.get(phase, 0) for phase in PHASES)} | u for u in attempt())
+        except torch.OutOfMemoryError:
+            continue
+        except Exception as error:  # one broken peer must not cost the others their figures
+            reason = brief(error)
+            break
+        totals = [update["update_s"] for update in updates]
+        medians = {key: median(update[key] for update in updates) for key in (*PHASES, "update_s") if key in updates[0]}
+        peak = torch.cuda.max_memory_allocated() if ON_GPU else peak_host_bytes()
+        settings = ", ".join(f"{key} {value}" for key, value in getattr(attempt, "keywords", {}).items())
+        cells = [f"{name} {settings}".strip(), f"{median(totals):.2f} ({min(totals):.2f}-{max(totals):.2f})"]
+        cells += [f"{medians[phase]:.2f}" if phase in medians else "" for phase in PHASES]
+        cells += [f"{sequences / median(totals):.2f}", f"{peak / GIB:.1f}", f"{warm_up['update_s']:.1f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+        return medians
+    print(f"| {name} | not measured: {reason} |||||||", flush=True)
+    return {}
+
+
+def table(title: str) -> None:
+    print(
+        f"\n{title}\n\n| | Seconds, median (range) | Rollout | Scoring | Training | Sequences/s | Peak GiB | Warm-up s |\n{'|---' * 8}|"
+    )
+
+
+def ratio(name: str, theirs: dict[str, float], ours: dict[str, float], key: str = "update_s") -> str:
+    return f"{theirs[key] / ours[key]:.2f}x {name}" if theirs and ours else f"no ratio to {name}"
+
+
+def compare_ppo(name: str, folder: Path, rates: tuple[float, float], args: argparse.Namespace) -> None:
+    workload = WORKLOADS[name]
+    files, sequences = prepare(workload, folder), workload.sequences
+    common, batches = (workload, files, args.peer_updates), [sequences // parts for parts in (1, 2, 4, 8)]
+    table(f"Workload {name}: {workload}")
+    ours = timed("dschat", [partial(our_ppo, workload, files, folder, args.updates)], sequences)
+    rows = (
+        [json.loads(line) for line in (folder / "out/rollouts.jsonl").read_text().splitlines()[-sequences:]]
+        if ours
+        else []
+    )
+    if args.compile:
+        timed(
+            "dschat --compile_layers",
+            [partial(our_ppo, workload, files, folder, args.updates, "--compile_layers")],
+            sequences,
+        )
+    sizes = [(batches[0], 2), (batches[0], 1), (batches[1], 1), (batches[2], 1), (batches[3], 1)]
+    attempts = (
+        partial(peers.trl_ppo, *common, rollout_batch=rows, train_batch=workload.batch * n) for rows, n in sizes
+    )
+    lines = [ratio("TRL", timed("TRL", attempts, sequences), ours)]
+    if not workload.stop_chance:  # one batch of uneven answers does not scale to an update
+        lines.append(
+            ratio("the plain loop", timed("Plain loop (scaled)", [partial(peers.plain_loop, *common)], sequences), ours)
+        )
+        for label, peer in (("generate", peers.generate), ("HybridEngineRollout", peers.hybrid_engine_rollout)):
+            theirs = timed(
+                f"{label} (rollout alone, scaled)", (partial(peer, *common, batch=size) for size in batches), sequences
+            )
+            lines.append(ratio(f"{label} in rollouts", theirs, ours, "rollout_s"))
+    if ours:
+        lengths = [
+            (len(row["prompt"].split()), min(len(row["answer"].split()) + 1, workload.answer_tokens)) for row in rows
+        ]
+        flops, read = least_work(workload, lengths)
+        floor, decoding = (
+            sum(flops.values()) / rates[0] + read / rates[1],
+            ours["rollout_s"] - flops["prefill"] / rates[0],
+        )
+        print(
+            f"\ndschat is {', '.join(lines)}. The floor is {floor:.2f} s, or {floor / ours['update_s']:.0%} of its time."
+        )
+        print(
+            f"Decoding, with fusing and capture counted in, reads at {read / decoding / rates[1]:.0%} of the bandwidth."
+        )
+
+
+def compare_supervised(folder: Path, args: argparse.Namespace) -> None:
+    workload, (batch, longest) = WORKLOADS["L" if ON_GPU else "cpu"], (16, 1024) if ON_GPU else (8, 128)
+    files, lengths = prepare(workload, folder), spread(batch, longest // 10, longest - 1)
+    rows = save_rows(folder / "pairs.jsonl", lengths, with_answers=True)
+    held_out = save_rows(folder / "held_out.jsonl", [4], with_answers=True)
+    table(f"Steps 1 and 2, on {batch} rows of {min(lengths)} to {max(lengths)} tokens")
+    lines = []
+    for command, main, model, split in (("sft", sft, files.actor, "1,0,0"), ("reward", reward, files.reward, "0,1,0")):
+        flags = f"--model_name_or_path {model} --data_path {rows} --eval_data_path {held_out} --data_split {split} --dropout 0"
+        flags += f" --max_seq_len {longest} --per_device_train_batch_size {batch} --learning_rate 1e-6"
+
+        def ours(main: Callable[[list[str]], None] = main, flags: str = flags) -> list[Update]:
+            return [{"train_s": row["train_s"]} for row in run_ours(main, folder, flags, args.updates)]
+
+        packed = timed(f"dschat {command}", [ours], batch)
+        padded = timed(
+            f"Padded {command}", [partial(peers.padded_training, files, command, rows, longest, args.updates)], batch
+        )
+        lines.append(ratio(f"padded {command}", padded, packed))
+    print(f"\ndschat is {' and '.join(lines)}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = ["P", "L", "M", "steps"] if ON_GPU else ["cpu", "steps"]
+    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, "steps", "counts"], default=default)
+    parser.add_argument("--updates", type=int, default=3, help="Timed updates of dschat, after one of warm-up.")
+    parser.add_argument("--peer_updates", type=int, default=1 if ON_GPU else 2)
+    parser.add_argument("--compile", action="store_true", help="Also time dschat with --compile_layers.")
+    args = parser.parse_args()
+    if "counts" in args.only:
+        for name in "PL":
+            print(
+                f"\nWorkload {name}",
+                *(f"  {what}: {value}" for what, value in count(WORKLOADS[name]).items()),
+                sep="\n",
+            )
+        args.only.remove("counts")
+    if not args.only:
+        return
+    if ON_GPU:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # for the peers too: it stalls on every new length
+        torch.cuda.set_per_process_memory_fraction(min(1.0, (CAP_GIB - 1) * GIB / torch.cuda.mem_get_info()[1]))
+    rates = device_rates()
+    device = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads"
+    print(f"{device}, torch {torch.__version__}: {rates[0] / 1e12:.3g} TFLOP/s, {rates[1] / 1e9:.4g} GB/s")
+    for name in args.only:
+        with tempfile.TemporaryDirectory() as folder:
+            compare_supervised(Path(folder), args) if name == "steps" else compare_ppo(name, Path(folder), rates, args)
+
+
+if __name__ == "__main__":
+    main()

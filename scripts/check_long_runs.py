@@ -1,0 +1,168 @@
+"""Checks too slow for the test suite, on CPU with random weights: python scripts/check_long_runs.py [CHECK ...]"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import psutil
+from random_models import config_of, save_actor, save_reward_model, save_rows, spread
+
+TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 512}
+TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+
+
+def ppo(folder: Path, output: str, flags: str, launcher: list[str] | None = None) -> "subprocess.Popen[bytes]":
+    config = config_of("gpt_neox", **TINY)
+    rows = save_rows(folder / "rows.jsonl", spread(512, 4, 16))
+    common = f"""--actor_model_name_or_path {save_actor(folder / "actor", config)} --data_path {rows} --data_split 0,0,1
+        --max_prompt_seq_len 16 --max_answer_seq_len 8 --actor_learning_rate 1e-3 --lr_scheduler_type constant
+        --output_dir {folder / output} --data_output_path {folder / "cache"}"""
+    if "--reward_function" not in flags:
+        common += f" --critic_model_name_or_path {save_reward_model(folder / 'reward', config)}"
+    command = [
+        sys.executable,
+        *(launcher or []),
+        str(ROOT / "training/step3_rlhf_finetuning/main.py"),
+        *f"{common} {flags}".split(),
+    ]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL)
+
+
+def metrics(folder: Path, name: str) -> list[Any]:
+    return [json.loads(line)[name] for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def kills(folder: Path) -> None:
+    """20 SIGKILLs, every other one aimed at a save; then the same weights as an unbroken run."""
+    flags, draw, in_saves = "--enable_ema --save_steps 1 --resume", random.Random(0), 0
+
+    def saved() -> int:
+        return max(
+            (int(path.name[5:]) for path in folder.glob("killed/checkpoints/step-*") if not path.suffix), default=0
+        )
+
+    for kill in range(20):
+        before, process = saved(), ppo(folder, "killed", f"{flags} --max_steps 100000")
+        while saved() == before or (kill % 2 and not list(folder.glob("killed/checkpoints/*.partial"))):
+            assert process.poll() is None, "the run did not resume"
+            time.sleep(0.002)
+        time.sleep(draw.uniform(0, 0.02 if kill % 2 else 0.5))
+        process.kill(), process.wait()
+        in_saves += any(path.suffix for path in folder.glob("killed/checkpoints/*"))
+    steps = saved() + 1
+    assert all(ppo(folder, name, f"{flags} --max_steps {steps}").wait() == 0 for name in ("killed", "unbroken"))
+    for role in ("actor", "critic", "actor_ema"):
+        assert len({(folder / name / role / "model.safetensors").read_bytes() for name in ("killed", "unbroken")}) == 1
+    assert metrics(folder / "killed", "reward") == metrics(folder / "unbroken", "reward")
+    print(f"After 20 kills, {in_saves} of them during a save, {steps} updates equal an unbroken run bit for bit.")
+
+
+def flat_ram(folder: Path) -> None:
+    flags = "--max_steps 200 --save_steps 18 --enable_ema --actor_zero_stage 2 --critic_zero_stage 2 --offload --actor_lora_dim 4"
+    assert ppo(folder, "out", flags, TWO_RANKS).wait() == 0
+    early, late = metrics(folder / "out", "host_rss_gib")[19::180]
+    print(f"Two ranks, ten saves: {early:.3f} GiB at update 20, {late:.3f} at update 200 ({late / early - 1:+.1%}).")
+    assert late < 1.02 * early
+
+
+def many_rollouts(folder: Path) -> None:
+    """1,024 rollouts in each update, four to a prompt, scored by a function; and a tenth of that, for the time."""
+    (folder / "f.py").write_text("def reward(answers): return [answer.count('1') for answer in answers]")
+    for prompts in (13, 128):
+        flags = (
+            f"--reward_function {folder}/f.py:reward --advantage_estimator grpo --samples_per_prompt 4 --max_steps 10"
+        )
+        flags += f" --per_device_generation_batch_size {prompts} --per_device_training_batch_size {4 * prompts} --actor_zero_stage 1"
+        assert ppo(folder, "out", flags, TWO_RANKS).wait() == 0
+        sizes, seconds = metrics(folder / "out", "host_rss_gib"), sorted(metrics(folder / "out", "update_s"))[5]
+        print(
+            f"{8 * prompts} rollouts: {seconds:.2f} s an update; {sizes[1]:.3f} GiB a rank at update 2, {sizes[-1]:.3f} at 10."
+        )
+        assert sizes[-1] < 1.02 * sizes[1]
+
+
+def load_on_rank(model: str) -> None:
+    import threading
+
+    from dschat.utils.config import RunConfig
+    from dschat.utils.memory.chunks import Chunks
+    from dschat.utils.model.source import ModelSource
+    from dschat.utils.model.spec import ModelSpec, Tuning
+    from dschat.utils.runtime import zero
+    from dschat.utils.runtime.building import Builder
+
+    def private() -> int:
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    def watch() -> None:
+        while True:
+            peak[0] = max(peak[0], private())
+            time.sleep(0.002)
+
+    zero.join_job(600)
+    peak = [start := private()]
+    threading.Thread(target=watch, daemon=True).start()
+    spec = ModelSpec(
+        "actor", ModelSource(model, ""), "language", tuning=Tuning("", lora_dim=8, only_lora=True), zero_stage=3
+    )
+    Builder(RunConfig(), Chunks(), 1).trained(spec)
+    size = Path(model, "model.safetensors").stat().st_size
+    print(
+        f"Loading {size / 1e6:.0f} MB on two ZeRO-3 ranks peaks {(peak[0] - start) / 1e6:.0f} MB above this rank's start.",
+        file=sys.stderr,
+    )
+    assert peak[0] - start < size
+
+
+def load_peak(folder: Path) -> None:
+    """Not counting the mapped file."""
+    model = save_actor(folder / "large", config_of("gpt_bigcode", n_embd=1024, n_layer=24, n_head=8, vocab_size=8192))
+    subprocess.run([sys.executable, *TWO_RANKS, __file__, "--load", model], check=True, stdout=subprocess.DEVNULL)
+
+
+def prepare_rows(file: str, model: str) -> None:
+    from transformers import AutoTokenizer
+
+    from dschat.utils.config import DataFlags
+    from dschat.utils.data.loading import load_rows
+    from dschat.utils.data.tokenizing import Encoder
+    from dschat.utils.memory.machine import GIB, peak_host_bytes
+
+    start = time.perf_counter()
+    load_rows(
+        DataFlags(data_path=(file,), data_output_path=f"{file}.cache"),
+        Encoder(AutoTokenizer.from_pretrained(model), "sft", 512),
+        None,
+    )
+    print(
+        f"{Path(file).stem} rows: {time.perf_counter() - start:.1f} s, peak {peak_host_bytes() / GIB:.2f} GiB.",
+        file=sys.stderr,
+    )
+
+
+def data_scaling(folder: Path) -> None:
+    model = save_actor(folder / "actor", config_of("gpt_neox", **TINY))
+    for rows in (20_000, 200_000):
+        file = save_rows(folder / f"{rows}.jsonl", spread(rows, 20, 100), with_answers=True)
+        subprocess.run([sys.executable, __file__, "--prepare", file, model], check=True, stdout=subprocess.DEVNULL)
+
+
+if __name__ == "__main__":
+    checks = {check.__name__: check for check in (kills, flat_ram, many_rollouts, load_peak, data_scaling)}
+    if worker := {"--load": load_on_rank, "--prepare": prepare_rows}.get("".join(sys.argv[1:2])):
+        worker(*sys.argv[2:])
+    else:
+        for name in sys.argv[1:] or checks:
+            with tempfile.TemporaryDirectory() as scratch:
+                checks[name](Path(scratch))

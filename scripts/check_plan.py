@@ -1,0 +1,172 @@
+"""Runs settings on random weights for two updates each, and compares the plan with the measured peak.
+
+On a card: the field cases, at their real shapes. On CPU: smaller models, whose tensors still dominate the process.
+    python scripts/check_plan.py [--only REGEX] [--folder SCRATCH]
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+import torch
+from random_models import config_of, save_actor, save_reward_model, save_rows
+
+from dschat.cli import COMMANDS
+from dschat.utils.entry import run_module
+from dschat.utils.model import lora
+
+PPO = "--max_prompt_seq_len {0} --max_answer_seq_len {1} --per_device_generation_batch_size {2} --per_device_training_batch_size {2}"
+TEXT = "--max_seq_len {0} --per_device_train_batch_size {1}"
+CASE_A = f"{PPO.format(256, 256, 8)} --gradient_accumulation_steps 16 --actor_lora_dim 128"
+# Name: command, ranks, actor, reward model, flags.
+GPU_SETTINGS = {
+    "A": ("rlhf", 1, "EleutherAI/polyglot-ko-5.8b", "gpt2-medium", f"{CASE_A} --gpu_memory_gib 79"),
+    "A in 24 GiB": (
+        "rlhf",
+        1,
+        "EleutherAI/polyglot-ko-5.8b",
+        "gpt2-medium",
+        f"{CASE_A} --only_optimize_lora --gpu_memory_gib 24",
+    ),
+    "L": ("rlhf", 1, "facebook/opt-1.3b", "facebook/opt-350m", f"{PPO.format(1024, 1024, 32)} --gpu_memory_gib 79"),
+    "StarCoder": (
+        "rlhf",
+        1,
+        "bigcode/starcoder",
+        "bigcode/starcoderbase-1b",
+        f"{PPO.format(1024, 1024, 16)} --actor_lora_dim 128 --gpu_memory_gib 79",
+    ),
+}
+# The first three were used to fit the plan's constants; the others were not.
+CPU_SETTINGS = {
+    "fit: sft": ("sft", 1, "llama", None, TEXT.format(128, 4)),
+    "fit: sft zero2": ("sft", 2, "llama", None, f"{TEXT.format(64, 4)} --zero_stage 2 --micro_batch_tokens 128"),
+    "fit: sft zero3": ("sft", 2, "llama", None, f"{TEXT.format(64, 4)} --zero_stage 3 --micro_batch_tokens 128"),
+    "sft lora long": ("sft", 1, "gpt_neox", None, f"{TEXT.format(768, 2)} --lora_dim 16 --only_optimize_lora"),
+    "sft recomputed": ("sft", 1, "starcoder2", None, f"{TEXT.format(512, 2)} --lora_dim 16 --recompute_layers 8"),
+    "sft zero1": (
+        "sft",
+        2,
+        "gpt_bigcode",
+        None,
+        f"{TEXT.format(64, 4)} --zero_stage 1 --micro_batch_tokens 128 --dropout 0",
+    ),
+    "sft offload": ("sft", 1, "opt", None, f"{TEXT.format(128, 2)} --zero_stage 2 --offload"),
+    "reward": ("reward", 1, "gpt2", None, f"{TEXT.format(128, 4)} --micro_batch_tokens 512"),
+    "reward zero3": ("reward", 2, "gpt_neox", None, f"{TEXT.format(64, 2)} --zero_stage 3"),
+    "dpo": ("dpo", 1, "gpt_neox", None, f"{TEXT.format(128, 2)} --micro_batch_tokens 256"),
+    "dpo lora zero2": ("dpo", 2, "opt", None, f"{TEXT.format(128, 2)} --lora_dim 64 --zero_stage 2"),
+    "ppo": ("rlhf", 1, "opt", "opt", f"{PPO.format(96, 16, 4)} --micro_batch_tokens 224"),
+    "ppo lora ema": ("rlhf", 1, "gpt_neox", "gpt2", f"{PPO.format(240, 16, 3)} --actor_lora_dim 16 --enable_ema"),
+    "ppo zero3": (
+        "rlhf",
+        2,
+        "starcoder2",
+        "starcoder2",
+        f"{PPO.format(48, 16, 2)} --actor_zero_stage 3 --critic_zero_stage 3",
+    ),
+    "grpo": (
+        "rlhf",
+        1,
+        "llama",
+        "llama",
+        f"{PPO.format(112, 16, 2)} --advantage_estimator grpo --samples_per_prompt 2 --actor_zero_stage 1",
+    ),
+}
+SMALL = {
+    "hidden_size": 768,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 12,
+    "vocab_size": 8192,
+    "max_position_embeddings": 1024,
+}
+SMALL_FAMILIES = {
+    "llama": {"intermediate_size": 2560, "num_key_value_heads": 4, "head_dim": 64},
+    "starcoder2": {"intermediate_size": 3072, "num_key_value_heads": 2},
+    "gpt_neox": {"intermediate_size": 3072},
+    "opt": {"ffn_dim": 3072, "word_embed_proj_dim": 768},
+}
+
+
+def shape(name: str) -> Any:
+    return config_of(name) if torch.cuda.is_available() else config_of(name, **SMALL, **SMALL_FAMILIES.get(name, {}))
+
+
+def run_with_grown_adapters(command: str, argv: list[str]) -> None:
+    """Fresh adapters are zero and need no fuse state, so start them at a tenth of the weights' size."""
+    add = lora.add_fresh_adapters
+
+    def add_grown(model: torch.nn.Module, tuning: object) -> None:
+        add(model, tuning)
+        for layer in lora.lora_layers(model).values():
+            down, up = layer.lora_A[lora.ADAPTER].weight.data, layer.lora_B[lora.ADAPTER].weight.data.normal_()
+            size = lora.weight_update(layer, down, up, slice(8)).std()
+            up *= 0.1 * layer.base_layer.weight[:8].float().std() / size
+
+    lora.add_fresh_adapters = add_grown
+    run_module(f"dschat.{COMMANDS[command][0]}", argv)
+
+
+def measure(folder: Path, command: str, ranks: int, actor: str, reward: str | None, flags: str) -> tuple[float, float]:
+    tokens = min(shape(name).vocab_size for name in (actor, reward or actor))
+    model = save_actor(folder / actor, shape(actor), tokens)
+    length = int(flags.split()[1])
+    rows = save_rows(folder / "rows.jsonl", [length] * 16, with_answers=command != "rlhf")
+    argv = ["--data_path", rows, "--data_split", "1,1,1", "--max_steps", "2", "--num_warmup_steps", "0", *flags.split()]
+    argv += ["--eval_data_path", save_rows(folder / "held_out.jsonl", [length], with_answers=command != "rlhf")]
+    if reward:
+        critic = save_reward_model(folder / f"{reward}-reward", shape(reward), tokens)
+        argv += ["--actor_model_name_or_path", model, "--critic_model_name_or_path", critic]
+    else:
+        argv += ["--model_name_or_path", model]
+    launcher = [sys.executable] + (
+        ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
+    )
+    # Without a fixed threshold, glibc keeps freed tensors, and the peak would measure the allocator.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "THP_MEM_ALLOC_ENABLE": "1"}
+    output = folder / "output"
+    argv += ["--output_dir", str(output), "--data_output_path", str(folder / "cache")]
+    subprocess.run(
+        [*launcher, __file__, "--run", command, *argv],
+        env=environment,
+        check=True,
+        stdout=subprocess.DEVNULL,
+        stderr=None,
+    )
+    memory = json.loads((output / "run.json").read_text())["memory"]
+    shutil.rmtree(output)
+    return memory["planned_gib"], memory["measured_gib"]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="")
+    parser.add_argument("--folder", type=Path, default=ROOT / "output/check_plan")
+    args = parser.parse_args()
+    settings, (low, high) = (GPU_SETTINGS, (-3, 10)) if torch.cuda.is_available() else (CPU_SETTINGS, (-15, 15))
+    print("| Setting | Model | Ranks | Planned GiB | Measured GiB | Error |\n|---|---|---|---|---|---|")
+    misses = 0
+    for name, setting in settings.items():
+        if re.search(args.only, name):
+            planned, measured = measure(args.folder, *setting)
+            error = 100 * (planned / measured - 1)
+            misses += not low <= error <= high
+            print(
+                f"| {name} | {setting[2]} | {setting[1]} | {planned:.2f} | {measured:.2f} | {error:+.0f}% |", flush=True
+            )
+    return misses
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--run"]:
+        run_with_grown_adapters(sys.argv[2], sys.argv[3:])
+    sys.exit(main())

@@ -1,0 +1,24 @@
+"""Reads what a launcher would run, without running it."""
+
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+HEADER = "# Planned peak:"
+
+
+def command_of(launcher: Path, *arguments: str, dry_run: bool = False) -> list[str]:
+    """Every launcher ends in `exec`, which a shell function can stand in for."""
+    script = f'exec() {{ printf "%s\\0" "$@" >&3; exit; }}; mkdir() {{ :; }}; tee() {{ :; }}; DRY_RUN={"1" * dry_run}'
+    command = ["bash", "-c", f'{script}; source "$0" 3>&1', str(launcher), *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split("\0")[:-1]
+
+
+def tuned_launchers() -> list[Path]:
+    launchers = (ROOT / "training").glob("*/training_scripts/*/*/run_*.sh")
+    return sorted({path.resolve() for path in launchers if HEADER in path.read_text()})
+
+
+def plan_arguments(launcher: Path) -> list[str]:
+    command = command_of(launcher, dry_run=True)
+    return command[command.index("plan") + 1 :]

@@ -1,0 +1,84 @@
+"""Model folders with random weights of real shapes, and prompts of exact lengths, for the measuring scripts."""
+
+import json
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from dschat.utils.model.families import output_width
+from dschat.utils.model.source import known_shapes
+
+EOS = 0
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float32
+
+
+def config_of(shape: str, **changes: Any) -> Any:
+    """A known hub id, or a `model_type`."""
+    settings = known_shapes().get(shape, {"model_type": shape})
+    return AutoConfig.for_model(**settings | {"bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": None} | changes)
+
+
+def save_tokenizer(folder: Path, size: int) -> None:
+    """One word for each id, so that a prompt's length in words is its length in tokens."""
+    words = Tokenizer(models.WordLevel({"<eos>": EOS, "<pad>": 1} | {f"w{n}": n for n in range(2, size)}, "<pad>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>", pad_token="<pad>").save_pretrained(folder)
+
+
+def save_actor(folder: Path, config: Any, tokens: int | None = None, edit: Callable[[Any], None] | None = None) -> str:
+    if not (folder / "tokenizer.json").exists():
+        torch.manual_seed(0)
+        with DEVICE, torch.no_grad():
+            model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+            if edit:
+                edit(model)
+        model.save_pretrained(folder, max_shard_size="4GB")
+        del model
+        save_tokenizer(folder, tokens or config.vocab_size)
+        torch.cuda.empty_cache()
+    return str(folder)
+
+
+def save_reward_model(folder: Path, config: Any, tokens: int | None = None) -> str:
+    if not (folder / "tokenizer.json").exists():
+        torch.manual_seed(1)
+        with DEVICE:
+            backbone = AutoModel.from_config(config, dtype=DTYPE)
+        config.dschat = {"closing_text": ""}
+        config.save_pretrained(folder)
+        weights = {f"rwtransformer.{name}": tensor for name, tensor in backbone.state_dict().items()}
+        head = torch.randn(1, output_width(config), dtype=DTYPE) / output_width(config) ** 0.5
+        save_file(weights | {"v_head.weight": head}, folder / "model.safetensors", {"format": "pt"})
+        save_tokenizer(folder, tokens or config.vocab_size)
+        del backbone, weights
+        torch.cuda.empty_cache()
+    return str(folder)
+
+
+def spread(count: int, shortest: int, longest: int) -> list[int]:
+    lengths = [round(shortest + (longest - shortest) * n / max(1, count - 1)) for n in range(count)]
+    return random.Random(0).sample(lengths, count)
+
+
+def save_rows(file: Path, lengths: Sequence[int], with_answers: bool = False) -> str:
+    """Texts of these lengths: prompts, or a short prompt with a chosen and a rejected answer."""
+    draw = random.Random(0)
+
+    def words(count: int) -> str:
+        return "".join(f" w{draw.randrange(2, 500)}" for _ in range(count))
+
+    rows = (
+        {"prompt": words(2), "chosen": words(length - 2), "rejected": words(length - 2)}
+        if with_answers
+        else {"prompt": words(length)}
+        for length in lengths
+    )
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(file)

@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Runs ruff, mypy and pytest. Arguments go to pytest alone: `-m gpu` checks every CUDA path on a card.
+set -eo pipefail
+EXTRAS=test
+source "$(dirname "$0")/venv.sh"
+[[ $# -eq 0 ]] || exec pytest "$@"
+
+ruff check .
+ruff format --check --quiet .
+# mypy knows nothing of setup.py's package map, so lay the package out with links.
+rm -rf build/typing && mkdir -p build/typing/dschat
+ln -s "$PWD"/training/* "$PWD/utils" build/typing/dschat
+rm build/typing/dschat/step2_reward_model_finetuning
+(cd build/typing && mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p dschat)
+exec pytest -q -n 2 --dist loadgroup -m "not gpu"

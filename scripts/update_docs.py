@@ -1,0 +1,79 @@
+"""Rewrites what is generated: the flag reference, the table of launchers, and each tuned launcher's header."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from launchers import HEADER, ROOT, plan_arguments, tuned_launchers
+
+from dschat.recipes import RECIPES
+from dschat.tools.plan import plan_for
+from dschat.utils.memory.machine import GIB
+from dschat.utils.memory.plan import Plan
+
+
+def _flag_row(action: argparse.Action) -> str:
+    choices = f" One of: {', '.join(map(str, action.choices))}." if action.choices else ""
+    text = f"{'Required. ' * action.required}{(action.help or '').replace('%%', '%')}{choices}"
+    text = text.replace("|", "\\|").replace("<", "&lt;")
+    return f"| {', '.join(f'`{name}`' for name in action.option_strings)} | {text} |"
+
+
+def flag_reference() -> str:
+    rows = {
+        name: [_flag_row(action) for action in config.parser()._actions[1:]] for name, (config, _) in RECIPES.items()
+    }
+    page, listed = ["# Flags\n\nGenerated from the parsers by `python scripts/update_docs.py`."], set[str]()
+    groups = {"Every step": list(rows), "sft, reward and dpo": ["sft", "reward", "dpo"]} | {
+        name: [name] for name in rows
+    }
+    for title, commands in groups.items():
+        own = [row for row in rows[commands[0]] if row not in listed and all(row in rows[name] for name in commands)]
+        listed |= set(own) if len(commands) > 1 else set()
+        page.append("\n".join([f"## {title}\n", "| Flag | Meaning |", "|---|---|", *own]))
+    return "\n\n".join(page) + "\n"
+
+
+def header(plan: Plan) -> str:
+    return f"{HEADER} {plan.gpu_peak / GIB:.0f} of 79 GiB per GPU, and {plan.host_peak / GIB:.0f} GiB of host RAM per node (estimates)."
+
+
+def _launcher_row(launcher: Path, plan: Plan) -> str:
+    workload, chunks = plan.estimator.workload, plan.chunks
+    waves = f"{chunks.rollout_rows}{'' if chunks.gather_actor else ', lockstep'}" if workload.rollouts else ""
+    cells = [
+        f"[{'/'.join(launcher.parts[-3:])}](../{launcher.relative_to(ROOT)})",
+        plan.estimator.config.command,
+        f"{'LoRA' if plan.estimator.main.adapters else 'full'}, ZeRO-{workload.main.zero_stage}",
+        workload.sequence_tokens,
+        workload.items * plan.machine.ranks,
+        f"{plan.gpu_peak / GIB:.0f}",
+        f"{plan.host_peak / GIB:.0f}",
+        chunks.micro_batch_tokens,
+        sum(chunks.recompute_layers.values()),
+        waves,
+    ]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def main() -> None:
+    (ROOT / "docs/flags.md").write_text(flag_reference())
+    rows = [
+        "| Launcher | Step | Training | Tokens | Batch | GPU GiB | Host GiB | Micro-batch | Recomputed | Wave |",
+        "|---" * 10 + "|",
+    ]
+    for launcher in sorted(tuned_launchers(), key=lambda path: path.parts[-3:]):
+        plan = plan_for(plan_arguments(launcher))
+        launcher.write_text(re.sub(f"{HEADER}.*", header(plan), launcher.read_text()))
+        rows.append(_launcher_row(launcher, plan))
+    page, marks = ROOT / "docs/memory.md", ("<!-- launchers -->", "<!-- /launchers -->")
+    page.write_text(
+        re.sub(".*".join(marks), "\n\n".join([marks[0], "\n".join(rows), marks[1]]), page.read_text(), flags=re.DOTALL)
+    )
+
+
+if __name__ == "__main__":
+    main()

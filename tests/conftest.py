@@ -1,0 +1,79 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+
+import pytest
+import tiny
+import torch
+
+from dschat.utils import log
+
+
+def pytest_runtest_setup(item):
+    log.start_afresh()
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("store")
+
+
+@pytest.fixture(scope="session")
+def actor(store):
+    """It stops early often enough to give answers of unequal length."""
+
+    def favour_eos(model):
+        model.base_model.final_layer_norm.bias.fill_(0.3)
+        model.get_output_embeddings().weight[0] += 0.45
+
+    return tiny.language_model(store / "actor", edit=favour_eos)
+
+
+@pytest.fixture(scope="session")
+def reward(store):
+    return tiny.reward_model(store / "reward")
+
+
+@pytest.fixture(scope="session")
+def common(store):
+    train = tiny.write_jsonl(store / "train.jsonl", tiny.pairs(48))
+    held_out = tiny.write_jsonl(store / "held_out.jsonl", tiny.pairs(16, seed=1))
+    return {"data_path": train, "eval_data_path": held_out, "data_output_path": store / "cache", "dtype": "fp32"}
+
+
+@pytest.fixture(scope="session")
+def rlhf(common, actor, reward):
+    """Flags of a short step-3 run."""
+    return common | {
+        "actor_model_name_or_path": actor, "critic_model_name_or_path": reward, "data_split": "0,0,1",
+        "max_prompt_seq_len": 16, "max_answer_seq_len": 8, "per_device_generation_batch_size": 8,
+        "per_device_training_batch_size": 8, "actor_learning_rate": 1e-3, "critic_learning_rate": 1e-3,
+        "num_warmup_steps": 0, "lr_scheduler_type": "constant", "max_steps": 2,
+    }  # fmt: skip
+
+
+@pytest.fixture(scope="session")
+def supervised(common, actor):
+    """Flags of a short run of step 1, step 2 or DPO."""
+    return common | {
+        "model_name_or_path": actor, "data_split": "1,1,0", "max_seq_len": 32, "per_device_train_batch_size": 8,
+        "learning_rate": 1e-3, "lr_scheduler_type": "constant", "max_steps": 2,
+    }  # fmt: skip
+
+
+@pytest.fixture
+def function(tmp_path):
+    """Writes a reward function with this body, and gives the flag's value."""
+
+    def write(body, name="reward_file"):
+        file = tmp_path / f"{name}.py"
+        file.write_text(
+            f"import os, time\ncalls = []\ndef reward(prompts, answers, **columns):\n    calls.append(1)\n    {body}\n"
+        )
+        return f"{file}:reward"
+
+    return write

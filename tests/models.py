@@ -1,0 +1,54 @@
+"""Loading tiny models the way that a run does, without an engine."""
+
+from dataclasses import replace
+
+import tiny
+import torch
+
+from dschat.utils.memory.chunks import Chunks
+from dschat.utils.model.checks import check_training_paths, short_copy
+from dschat.utils.model.loading import load_mapped, place
+from dschat.utils.model.source import ModelSource
+from dschat.utils.model.spec import ModelSpec, Tuning
+from dschat.utils.rollout.checks import check_decoding
+from dschat.utils.rollout.decoder import Decoder
+from dschat.utils.rollout.sampler import Request, Sampling
+
+
+def load(folder, dtype=torch.float32, device=tiny.CPU, **tuning):
+    spec = ModelSpec("actor", ModelSource(str(folder), "--actor"), "language", tuning=Tuning("actor_", **tuning))
+    model = load_mapped(spec, dtype, device)
+    short = short_copy(model, dtype, device)
+    short.paths = check_training_paths(short, "actor")
+    model.paths = replace(short.paths, decoding=check_decoding(short, Sampling(4, (0,))))
+    place(model, dtype, device)
+    return model
+
+
+@torch.no_grad()
+def move_adapters(model, size=0.3):
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.normal_(std=size)
+
+
+def texts(lengths, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(3, 300, (length,), generator=generator).tolist() for length in lengths]
+
+
+def answer(model, prompts, sampling, **chunks):
+    requests = [Request(prompt, index) for index, prompt in enumerate(prompts)]
+    return Decoder(model, Chunks(**chunks), model.device).generate(requests, sampling)
+
+
+def plain_logprobs(model, text, start=1):
+    """Of the tokens from `start` on, by the stock forward of a transformers model."""
+    ids = torch.tensor([text], device=model.device)
+    logprobs = model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0].float().log_softmax(-1)
+    return logprobs[:-1].gather(1, ids[0, 1:, None])[start - 1 :, 0]
+
+
+def gradients(model, loss):
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return dict(zip(trained, torch.autograd.grad(loss, list(trained.values())), strict=True))

@@ -1,0 +1,69 @@
+"""Runs many cases in one launch, since starting ranks costs more than a case. Each rank writes what it saw."""
+
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import patch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import tiny
+import torch
+import torch.distributed as dist
+
+from dschat.utils.memory import plan
+from dschat.utils.runtime import ranks, zero
+from dschat.utils.runtime.trained import Trained
+
+
+def force_lockstep():
+    choose = plan._Chooser.choose
+
+    def in_lockstep(self, earlier):
+        chunks = choose(self, earlier)
+        chunks.gather_actor, chunks.prefill_tokens = False, 20
+        return chunks
+
+    return patch.object(plan._Chooser, "choose", in_lockstep)
+
+
+def poison_second_gradient():
+    """On the last rank alone, with a finite loss."""
+    backward, updates = Trained.backward, []
+
+    def poisoned(self, loss, last):
+        updates.extend([self] * last)
+        if last and updates.count(self) == 2 and ranks.rank() == ranks.count() - 1:
+            loss = loss + 0
+            loss.register_hook(lambda gradient: gradient * torch.nan)
+        backward(self, loss, last)
+
+    return patch.object(Trained, "backward", poisoned)
+
+
+def allow_fp16():
+    return patch.object(type(zero.library().get_accelerator()), "is_fp16_supported", lambda _: True)
+
+
+def run_case(case):
+    with ExitStack() as stack:
+        for twist in case.get("twists", []):
+            stack.enter_context(globals()[twist]())
+        spies = [
+            stack.enter_context(patch.object(dist, name, wraps=getattr(dist, name)))
+            for name in ("all_gather", "all_gather_into_tensor")
+        ]
+        zero.join_job(600)
+        backend = zero.library().comm.comm.cdb
+        spies.append(
+            stack.enter_context(patch.object(backend, "all_gather_function", wraps=backend.all_gather_function))
+        )
+        tiny.run(case["command"], *case["argv"])
+        return {"gathers": sum(spy.call_count for spy in spies)}
+
+
+if __name__ == "__main__":
+    file = Path(sys.argv[-1])
+    results = {name: run_case(case) for name, case in json.loads(file.read_text()).items()}
+    file.with_suffix(f".{ranks.rank()}").write_text(json.dumps(results))

@@ -1,0 +1,199 @@
+import csv
+import io
+import json
+import random
+
+import datasets
+import pytest
+import tiny
+
+from dschat.utils.config import DataFlags
+from dschat.utils.data.files import MAX_ROW_CHARACTERS
+from dschat.utils.data.sources import SourceReader
+from dschat.utils.errors import UserError
+
+ROWS = [("007", "NA"), ('얼음은, "왜";', "1e3"), ("two\nlines {x} \\n", " null")]
+WANTED = [
+    ("007", "007\nNA"),
+    ('얼음은, "왜";', '얼음은, "왜";\n1e3'),
+    ("two\nlines {x} \\n", "two\nlines {x} \\n null"),
+]
+
+
+def read(path, answers=1, tokenizer=None, split="train", **flags):
+    source = SourceReader(DataFlags(**flags), tokenizer, flags.get("prompt_template"), answers).open(str(path))
+    return [(e.prompt, e.chosen, e.rejected)[: answers + 1] for _, e in getattr(source, split)()]
+
+
+def delimited(rows, delimiter=",", header=("Question", "ANSWER")):
+    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
+    return text.getvalue()
+
+
+def objects(rows):
+    return [{"prompt": prompt, "response": answer} for prompt, answer in rows]
+
+
+def lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in objects(rows))
+
+
+FORMS = {
+    "a.jsonl": lines,
+    "lines.json": lines,
+    "blank.jsonl": lambda rows: "\n" + lines(rows).replace("}\n", "}\n  \n"),
+    "array.json": lambda rows: json.dumps(objects(rows)),
+    "pretty.JSON": lambda rows: json.dumps(objects(rows), indent=2, ensure_ascii=False),
+    "wrapped.json": lambda rows: json.dumps({"version": 1, "data": objects(rows)}, indent=1),
+    "a.csv": delimited,
+    "a.tsv": lambda rows: delimited(rows, "\t"),
+    "semicolons.csv": lambda rows: delimited(rows, ";") + ";\n\n",
+    "title.csv": lambda rows: "Question\nOur data, March\n\n" + delimited(rows, ";", (" Question", "Answer ", "")),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_files_as_people_save_them_give_the_same_text(tmp_path, name, encoding, newline):
+    (tmp_path / name).write_text(FORMS[name](ROWS), encoding, newline=newline)
+    assert read(tmp_path / name) == WANTED
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_text_survives_every_form(tmp_path, seed):
+    draw = random.Random(seed)
+    rows = [
+        tuple("x" + "".join(draw.choices(" ,;\t\"'\n\\{}[]|가0\u2028", k=draw.randint(0, 9))) + "y" for _ in "pa")
+        for _ in range(9)
+    ]
+    for name, form in FORMS.items():
+        (tmp_path / name).write_text(form(rows), "utf-8")
+        assert read(tmp_path / name) == [(prompt, f"{prompt}\n{answer}") for prompt, answer in rows], name
+
+
+def test_parquet_saved_sets_and_folders_with_their_evaluation_files(tmp_path):
+    table = datasets.Dataset.from_list(objects(ROWS))
+    (tmp_path / "folder").mkdir()
+    table.to_parquet(tmp_path / "folder/train-0.parquet")
+    (tmp_path / "folder/dev.csv").write_text(delimited(ROWS[:1]))
+    (tmp_path / "folder/._train.json").write_bytes(b"\0")
+    datasets.DatasetDict(train=table, test=table.select([0])).save_to_disk(tmp_path / "saved")
+    for name in ("folder", "saved"):
+        assert read(tmp_path / name) == WANTED and read(tmp_path / name, split="eval") == WANTED[:1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp949"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_other_encodings_are_named_not_guessed(tmp_path, name, encoding):
+    (tmp_path / name).write_text(FORMS[name](ROWS), encoding)
+    with pytest.raises(UserError, match="--data_encoding"):
+        read(tmp_path / name)
+    assert read(tmp_path / name, data_encoding=encoding) == WANTED
+
+
+GOOD = '{"prompt": "a", "chosen": "b"}'
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", f'{GOOD}\n\n{{"prompt": "a"}}', "a.jsonl, line 3 lacks the field 'chosen'"),
+        ("a.json", f'[\n{GOOD},\n{{"prompt": {{}}, "chosen": ""}}]', "a.json, line 3: the field 'prompt' must be text"),
+        ("a.jsonl", f'{GOOD}\n{{"prompt": "a', "a.jsonl, line 2 is not valid JSON"),
+        ("a.json", f"[{GOOD},\n{GOOD}", "a.json, line 2 is not valid JSON"),
+        ("a.json", '["a"]', "line 1: a row must be an object"),
+        ("a.csv", 'prompt,chosen\n"a\nb",c\nd,e,f', "a.csv, line 4 has 3 fields"),
+        ("a.csv", "prompt,chosen\na,b\nc", "a.csv, line 3 lacks the field 'chosen'"),
+        ("a.csv", 'prompt,chosen\na,"b\nc,d', "line 2 has a stray or unclosed quote"),
+        ("a.csv", "prompt,answer,output\na,b,c", "both 'answer' and 'output'.*--chosen_column"),
+        ("a.csv", "q,a\n1,2", "Found: q, a.*--prompt_column"),
+        ("a.xlsx", "", "of no known kind"),
+    ],
+)
+def test_malformed_files_are_named_by_line_and_field(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / name)
+
+
+def test_a_huge_row_is_refused(tmp_path):
+    with pytest.raises(UserError, match="line 1 is longer than the limit"):
+        read(tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a" * MAX_ROW_CHARACTERS}]))
+
+
+def test_column_flags_templates_and_alpaca_rows(tmp_path):
+    file = tiny.write_jsonl(
+        tmp_path / "a.jsonl", [{"Instruction": "Do {input}", "input": "this", "output": 7, "q": "Q", "bad": "B"}]
+    )
+    assert read(file) == [("Do {input}\nthis", "Do {input}\nthis\n7")]
+    assert read(file, 2, prompt_column="Q", rejected_column="bad") == [("Q", "Q\n7", "Q\nB")]
+    assert read(file, prompt_template="{instruction}\\n{{{q}}}:") == [("Do {input}\n{Q}:", "Do {input}\n{Q}:7")]
+    with pytest.raises(UserError, match="--prompt_template uses {context}"):
+        read(file, prompt_template="{context}")
+    with pytest.raises(UserError, match="no pairs.*--rejected_column"):
+        read(file, 2)
+
+
+def test_chat_rows_use_the_tokenizers_template(tmp_path):
+    tokenizer = tiny.tokenizer()
+    ask, good, bad = (
+        {"role": role, "content": text} for role, text in (("user", "hi"), ("assistant", "yes"), ("assistant", "no"))
+    )
+    file = tiny.write_jsonl(tmp_path / "sft.jsonl", [{"messages": [ask, good]}])
+    with pytest.raises(UserError, match="no chat template"):
+        read(file, tokenizer=tokenizer)
+    tokenizer.chat_template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}\n{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+    prompt = "<user>hi<|endoftext|>\n<assistant>"
+    assert read(file, tokenizer=tokenizer) == [(prompt, prompt + "yes")]
+    for row in (
+        {"prompt": [ask], "chosen": [good], "rejected": "no"},
+        {"chosen": [ask, good], "rejected": [ask, bad]},
+        {"prompt": "hi", "chosen": [ask, good], "rejected": [ask, bad]},
+    ):
+        assert read(tiny.write_jsonl(tmp_path / "pairs.jsonl", [row]), 2, tokenizer) == [
+            (prompt, prompt + "yes", prompt + "no")
+        ]
+
+
+@pytest.mark.parametrize(("name", "recorded"), tiny.fixture_json("datasets.json")["datasets"].items())
+def test_named_sets_give_the_originals_strings(tmp_path, monkeypatch, name, recorded):
+    monkeypatch.chdir(tmp_path)
+    for number, example in enumerate(recorded["examples"]):
+        splits = ["train", recorded["eval_split"] or "unused"]
+        if name == "local/jsonfile":
+            (tmp_path / "data").mkdir(exist_ok=True)
+            path, _ = name, [tiny.write_jsonl(f"data/{split}.json", [example["row"]]) for split in splits]
+        else:
+            datasets.DatasetDict(dict.fromkeys(splits, datasets.Dataset.from_list([example["row"]]))).save_to_disk(
+                path := f"{number}/{name}"
+            )
+        wanted = [
+            example[key] if isinstance(example[key], str) else None
+            for key in ("prompt", "prompt_and_chosen", "prompt_and_rejected")
+        ]
+        assert read(path, 2) == [tuple(wanted)]
+        assert (SourceReader(DataFlags(), None, None, 2).open(path).eval is None) == (recorded["eval_split"] is None)
+
+
+SUBCLASS = """
+from dschat.utils.data.raw_datasets import PromptRawDataset
+class Mine(PromptRawDataset):
+    {init}
+    def get_train_data(self): return self.raw_datasets["train"]
+    def get_prompt(self, sample): return "Q: " + sample["q"]
+    def get_prompt_and_chosen(self, sample): return self.get_prompt(sample) + "!"
+"""
+
+
+def test_a_subclass_loads_from_a_file_or_the_table(tmp_path, monkeypatch):
+    from dschat.utils.data.named import NAMED_SETS
+
+    datasets.Dataset.from_list([{"q": "x"}]).save_to_disk(tmp_path / "saved")
+    (tmp_path / "base.py").write_text(SUBCLASS.format(init=""))
+    own = SUBCLASS.format(init="def __init__(self, a, b, c, path): self.raw_datasets = {'train': [{'q': path}]}")
+    (tmp_path / "own.py").write_text(own)
+    assert read(f"{tmp_path}/base.py:Mine:{tmp_path}/saved") == [("Q: x", "Q: x!")]
+    assert read(f"{tmp_path}/own.py:Mine:a:b", 2) == [("Q: a:b", "Q: a:b!", None)]
+    exec(own, namespace := {})
+    monkeypatch.setitem(NAMED_SETS, "my/set", namespace["Mine"])
+    assert read("my/set", 0) == [("Q: my/set",)]

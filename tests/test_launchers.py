@@ -1,0 +1,134 @@
+import os
+import shutil
+import sys
+
+import pytest
+import tiny
+from launchers import command_of
+from update_docs import flag_reference
+
+from dschat.recipes import RECIPES
+from dschat.tools import pipeline
+from dschat.utils.errors import UserError
+
+COMMANDS = {"step1": "sft", "step2_reward": "reward", "step2_dpo": "dpo", "step3": "rlhf"}
+FLAGS, SCRIPTS = tiny.fixture_json("flags.json"), tiny.fixture_json("launchers.json")["scripts"]
+REQUIRED = {"rlhf": ["--actor_model_name_or_path=a", "--critic_model_name_or_path=c"]}
+
+
+def parse(command, *arguments):
+    return RECIPES[command][0].parse([*REQUIRED.get(command, ["--model_name_or_path=m"]), *arguments])
+
+
+def grouped(argv):
+    flags = {}
+    for argument in argv:
+        if argument.startswith("--"):
+            flags[argument] = values = []
+        else:
+            values.append(argument)
+    return flags
+
+
+@pytest.mark.parametrize(("entry", "command"), COMMANDS.items())
+def test_every_flag_of_the_original_parses_and_keeps_its_default(entry, command):
+    defaults, parser = parse(command).values(), RECIPES[command][0].parser()
+    for flag in FLAGS["entry_points"][entry]["flags"]:
+        name, default = flag["name"][2:], flag["default"]
+        for value in flag.get("choices") or ["1"]:
+            parser.parse_args(
+                [
+                    *REQUIRED.get(command, ["--model_name_or_path=m"]),
+                    flag["name"],
+                    *[value] * (flag["action"] == "store"),
+                ]
+            )
+        if not flag["required"] and name not in ("dtype", "seed", "data_output_path", "deepscale", "deepscale_config"):
+            assert defaults[name] == (tuple(default) if isinstance(default, list) else default), name
+    for flag in FLAGS["legacy"]["flags"]:
+        if entry in flag["entry_points"]:
+            config = parse(command, flag["name"], *["3"] * (flag["action"] == "store"))
+            assert getattr(config, flag["maps_to"][2:]) == flag.get("value", 3)
+
+
+@pytest.mark.parametrize(
+    "script", [script for script in SCRIPTS if script.get("launcher") == "deepspeed"], ids=lambda s: s["path"]
+)
+def test_each_launcher_yields_the_originals_arguments(script):
+    for call in filter(None, (script, script.get("all_positionals_given"))):
+        is_broken = "expected one argument" in call.get("parser_error", "")
+        found = command_of(
+            tiny.ROOT / script["path"], *(call["called_with"] or ["a", "c"] * is_broken), "--max_steps", "2"
+        )
+        start = found.index("main.py")
+        assert found[:start] == ["deepspeed", *script["launcher_options"]]
+        ours, theirs = grouped(found[start + 1 :]), grouped(call["argv"]) | {"--max_steps": ["2"]}
+        filled = {name: ours[name] for name, values in theirs.items() if is_broken and not values}
+        assert ours == theirs | filled
+        assert RECIPES[COMMANDS[script["entry_point"]]][0].parse(found[start + 1 :]).max_steps == 2
+
+
+@pytest.mark.parametrize("script", [script for script in SCRIPTS if "runs" in script], ids=lambda s: s["path"])
+def test_sweeps_make_the_originals_runs_and_kill_nothing(tmp_path, script):
+    sweep = shutil.copy(tiny.ROOT / script["path"], tmp_path)
+    (tmp_path / "run_single.sh").write_text('echo "$@"; exit 7')
+    result = tiny.shell("bash", sweep)
+    assert [line.split() for line in result.stdout.splitlines()] == script["runs"] and result.returncode == 7
+    assert not [path for path in tiny.ROOT.glob("training/**/*.sh") if "kill" in path.read_text()]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--fsdp", "full_shard"], "--zero_stage 3.*docs/migration.md"),
+        (["--lora_dims", "4"], "did you mean --lora_dim"),
+        (["--data_split", "1,2"], "three shares"),
+        (["--per_device_train_batch_size", "0"], "at least 1"),
+        (["--deepspeed_config", "ds.json"], "not supported"),
+        (["--resume"], "needs --output_dir"),
+    ],
+)
+def test_mistakes_in_flags_say_what_to_do(arguments, message):
+    with pytest.raises(UserError, match=message):
+        parse("sft", *arguments)
+
+
+def test_flag_reference_is_current():
+    assert (tiny.ROOT / "docs/flags.md").read_text() == flag_reference(), "run python scripts/update_docs.py"
+
+
+def test_driver_takes_the_old_flags_and_hands_each_other_flag_to_the_steps_that_know_it():
+    line = "--actor-model facebook/opt-13b --reward-model facebook/opt-350m --num-gpus 8 --max_prompt_seq_len 1024 --max_answer_seq_len=1024 --lora_dim 8"
+    jobs = pipeline.plan_jobs(*pipeline.parser().parse_known_args(line.split()))
+    assert [job.command[1].rpartition("training_scripts/")[2] for job in jobs] == [
+        f"opt/single_node/run_{size}.sh" for size in ("13b", "350m", "13b")
+    ]
+    commands = [command_of(*job.command[1:]) for job in jobs]
+    sft, reward, rlhf = (
+        RECIPES[name][0].parse(c[c.index("main.py") + 1 :])
+        for name, c in zip(("sft", "reward", "rlhf"), commands, strict=True)
+    )
+    assert (sft.max_seq_len, reward.max_seq_len, reward.lora_dim, rlhf.max_answer_seq_len) == (2048, 2048, 8, 1024)
+    assert rlhf.actor_model_name_or_path == sft.output_dir == os.path.abspath("output/actor-models/13b")
+    with pytest.raises(UserError, match="No step has a flag --typo"):
+        pipeline.route_flags(["--typo"])
+    assert pipeline.find_launcher(3, "bigcode/starcoderbase-1b", "single_gpu").parts[-3:] == (
+        "starcoder",
+        "single_gpu",
+        "run_1b.sh",
+    )
+
+
+def test_driver_runs_real_launchers_and_stops_at_the_first_failing_step_with_its_error(tmp_path, actor, common):
+    tiny.write_jsonl(
+        tmp_path / "no pairs.jsonl", [{"prompt": row["prompt"], "answer": row["chosen"]} for row in tiny.pairs(20)]
+    )
+    flags = tiny.argv(data_path="no pairs.jsonl", max_prompt_seq_len=16, max_answer_seq_len=8, data_output_path="cache")
+    result = tiny.shell(
+        sys.executable, tiny.ROOT / "train.py", "--actor-model", actor, "--reward-model", actor, *flags, cwd=tmp_path
+    )
+    assert result.returncode == 2 and "Step 2 failed" in result.stderr and "the data has no pairs" in result.stderr
+    assert "ppl: " in result.stdout and "ppl: " in (tmp_path / "output/actor-models/actor/training.log").read_text()
+    assert (tmp_path / "output/actor-models/actor/model.safetensors").exists() and not (
+        tmp_path / "output/step3-models"
+    ).exists()

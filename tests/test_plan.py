@@ -1,0 +1,144 @@
+import json
+import re
+
+import pytest
+import tiny
+import torch
+from launchers import plan_arguments, tuned_launchers
+from update_docs import header
+
+from dschat.tools.plan import plan_for
+from dschat.utils import log
+from dschat.utils.errors import DoesNotFit, RunError
+from dschat.utils.memory.machine import GIB, container_limit
+from dschat.utils.memory.sizing import verdict
+from dschat.utils.runtime.frozen import Frozen
+from dschat.utils.runtime.trained import Trained
+
+A = """rlhf --actor_model_name_or_path EleutherAI/polyglot-ko-5.8b --critic_model_name_or_path gpt2-medium
+    --per_device_generation_batch_size 8 --per_device_training_batch_size 8 --gradient_accumulation_steps 16"""
+B = """rlhf --actor_model_name_or_path facebook/opt-{} --critic_model_name_or_path facebook/opt-350m
+    --max_prompt_seq_len 1024 --max_answer_seq_len 1024"""
+C = """sft --model_name_or_path bigcode/starcoder --gpus 8 --per_device_train_batch_size 2
+    --gradient_accumulation_steps 16 --max_seq_len 1024"""
+D = """rlhf --actor_model_name_or_path meta-llama/Llama-2-7b-hf --reward_function f.py:f --samples_per_prompt 4
+    --advantage_estimator grpo --per_device_generation_batch_size {0} --per_device_training_batch_size {1} --gpus {2}"""
+E = """rlhf --actor_model_name_or_path meta-llama/Llama-2-70b-hf --critic_model_name_or_path meta-llama/Llama-2-7b-hf
+    --gpus 8 --nodes 2 --actor_zero_stage 3 --critic_zero_stage 3 --offload"""
+
+
+def plan(*lines):
+    return plan_for(" ".join(lines).split())
+
+
+def assert_advice_fits(refused, *lines):
+    assert not refused.fits and 1 <= len(refused.advice) <= 3
+    for advice in refused.advice:
+        added, _, dropped = advice.partition(" (")[0].partition("leave out ")
+        kept = [word for word in " ".join(lines).split() if word not in dropped.split()]
+        assert plan(*kept, added.removesuffix(", and ")).fits
+        assert ("does not change" in advice) == (not re.search("lora|seq_len", advice))
+
+
+@pytest.mark.parametrize(
+    "launcher", tuned_launchers(), ids=lambda path: f"{path.parts[-5][:5]}/{'/'.join(path.parts[-3:])}"
+)
+@pytest.mark.xdist_group("plans")
+def test_each_tuned_launcher_fits_with_8_percent_to_spare_as_its_header_says(launcher):
+    planned = plan_for(plan_arguments(launcher))
+    assert planned.gpu_peak <= 0.92 * 79 * GIB
+    stated, current = (re.findall(r"(\d+) of 79", text) for text in (launcher.read_text(), header(planned)))
+    assert abs(int(stated[0]) - int(current[0])) <= 3, "run python scripts/update_docs.py"
+
+
+def test_case_a_fits_with_lora_and_is_refused_in_full(capsys):
+    assert tiny.run("plan", *A.split(), actor_lora_dim=128, only_optimize_lora=True, gpu_memory_gib=24, json=True) == 0
+    assert json.loads(capsys.readouterr().out)["trainable_parameters"] == 28 * 128 * 16 * 4096
+    assert plan(A, "--actor_lora_dim 128").fits
+    assert tiny.run("plan", *A.split(), gpus=1, gpu_memory_gib=79, host_memory_gib=64, json=True) == 3
+    result = json.loads(capsys.readouterr().out)
+    assert result["trainable_parameters"] == 5885059072 and "--actor_lora_dim" in result["advice"][0]
+    assert_advice_fits(plan(A), A)
+
+
+def test_cases_b_and_c():
+    assert plan(B.format("1.3b")).fits
+    assert plan(B.format("13b"), "--gpus 8 --actor_zero_stage 3 --critic_zero_stage 3 --actor_lora_dim 128").fits
+    assert plan(C, "--zero_stage 3").fits
+    assert_advice_fits(refused := plan(C), C)
+    assert "GPU memory is short" in verdict(refused) and "--zero_stage" in refused.advice[0]
+
+
+def test_cases_d_and_e_name_the_memory_that_is_short():
+    offloaded = D.format(32, 128, 8), "--actor_zero_stage 2 --offload --host_memory_gib 128"
+    assert_advice_fits(refused := plan(*offloaded), *offloaded)
+    assert "host RAM is short" in verdict(refused) and "GPU memory is short" not in verdict(refused)
+    assert "GPU memory is short" in verdict(plan(D.format(64, 256, 4), "--host_memory_gib 128"))
+    assert plan(D.format(64, 256, 4), "--actor_zero_stage 2 --host_memory_gib 128").fits
+    assert "host RAM is short" in verdict(plan(E, "--host_memory_gib 512 --skip_memory_check"))
+    assert plan(E, "--host_memory_gib 512 --actor_lora_dim 64").fits
+
+
+def test_ten_times_the_sequences_stay_within_the_budget_and_explicit_sizes_win():
+    large = plan(A, "--actor_lora_dim 128 --gradient_accumulation_steps 160")
+    assert large.gpu_peak < 0.92 * 79 * GIB and 100 < large.chunks.rollout_rows < 1280
+    chunks = plan(A, "--actor_lora_dim 128 --micro_batch_tokens 16384 --rollout_batch_size 7").chunks
+    assert (chunks.micro_batch_tokens, chunks.rollout_rows) == (16384, 7) and 0 < chunks.recompute_layers["actor"] < 28
+
+
+def test_a_run_that_cannot_fit_is_refused_before_weights_load(tmp_path, rlhf):
+    tiny.config("gpt_neox").save_pretrained(tmp_path), tiny.tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(DoesNotFit, match="host RAM is short"):
+        tiny.run("rlhf", **rlhf | {"actor_model_name_or_path": tmp_path}, host_memory_gib=0.1)
+    with pytest.raises(DoesNotFit, match="(?s)GPU memory is short.*--actor_lora_dim|--offload"):
+        tiny.run("rlhf", **rlhf | {"actor_model_name_or_path": tmp_path}, gpu_memory_gib=0.001)
+    tiny.run("rlhf", **rlhf, host_memory_gib=0.1, skip_memory_check=True, output_dir=tmp_path / "out")
+    assert len(tiny.metrics(tmp_path / "out")) == 2
+
+
+def test_a_tight_budget_cuts_the_chunks_but_not_the_update_and_resuming_keeps_them(tmp_path, rlhf, actor, capsys):
+    flags = rlhf | {"gradient_accumulation_steps": 4, "save_steps": 1, "resume": True}
+    tiny.run("rlhf", **flags, output_dir=tmp_path / "roomy")
+    tiny.run("rlhf", **flags | {"max_steps": 1}, gpu_memory_gib=0.0025, output_dir=tmp_path / "tight")
+    tiny.run("rlhf", **flags, output_dir=tmp_path / "tight")
+    out = capsys.readouterr().out
+    roomy, tight, resumed = map(int, re.findall(r"Micro-batches: up to (\d+)", out))
+    assert roomy > tight == resumed and re.search(r"planned [\d.]+ GiB, measured [\d.]+ GiB", out)
+    tiny.assert_same_training(tmp_path / "roomy/actor", tmp_path / "tight/actor", actor)
+
+
+def test_container_limits_are_read_in_both_cgroup_versions(tmp_path):
+    for line, file in (("0::/job/step", "job/memory.max"), ("4:memory:/hidden", "memory/memory.limit_in_bytes")):
+        (tmp_path / file).parent.mkdir()
+        (tmp_path / "memory.max").write_text("max\n")
+        (tmp_path / file).write_text("4096\n")
+        (tmp_path / "own").write_text(line)
+        assert container_limit(tmp_path, tmp_path / "own") == 4096
+
+
+def test_too_little_disk_gets_a_warning(tmp_path, supervised, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 1000}))
+    tiny.run("sft", **supervised, output_dir=tmp_path)
+    assert any("GiB of disk" in warning for warning in log.warnings)
+
+
+def test_a_scoring_pass_that_runs_out_is_halved_and_a_backward_stops_the_run(tmp_path, rlhf, actor, monkeypatch):
+    tiny.run("rlhf", **rlhf, output_dir=tmp_path / "roomy")
+    call = Frozen.__call__
+
+    def cramped(self, pack):
+        if len(pack.ids) > 50:
+            raise torch.OutOfMemoryError
+        return call(self, pack)
+
+    monkeypatch.setattr(Frozen, "__call__", cramped)
+    tiny.run("rlhf", **rlhf, output_dir=tmp_path / "cramped")
+    tiny.assert_same_training(tmp_path / "roomy/actor", tmp_path / "cramped/actor", actor)
+    assert "ran out of memory in the reference pass" in log.warnings[0]
+
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Trained, "backward", out_of_memory)
+    with pytest.raises(RunError, match="--micro_batch_tokens 50"):
+        tiny.run("rlhf", **rlhf, micro_batch_tokens=100)

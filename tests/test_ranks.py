@@ -1,0 +1,288 @@
+"""Two real ranks over gloo, against one rank with the same global batch."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+import rank_worker
+import tiny
+import torch
+
+pytestmark = pytest.mark.xdist_group("ranks")
+MAIN = "training/step3_rlhf_finetuning/main.py"
+SETTINGS = {
+    **{f"zero{stage}-{rank}": (stage, rank, {}) for stage in range(4) for rank in (0, 4)},
+    "offload2": (2, 0, {"offload": True}),
+    "offload3": (3, 4, {"offload": True, "recompute_layers": 2}),
+}
+
+
+def torchrun(*arguments, **environment):
+    return tiny.shell(
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc_per_node=2",
+        f"--master_port={tiny.free_port()}",
+        *arguments,
+        **environment,
+    )
+
+
+def launch(folder, cases):
+    listed = {
+        name: {"command": command, "argv": tiny.argv(**{"output_dir": folder / name} | flags), "twists": twists}
+        for name, (command, flags, *twists) in cases.items()
+    }
+    (folder / "cases.json").write_text(json.dumps(listed))
+    result = torchrun("tests/rank_worker.py", folder / "cases.json")
+    assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-5000:]
+    return json.loads((folder / "cases.0").read_text()), result.stdout
+
+
+@pytest.fixture(scope="module")
+def flags_for(store, supervised, rlhf):
+    """Tied embeddings, no dropout, and rows that leave one rank with nothing in the last update."""
+    start = tiny.language_model(store / "tied", "llama", tie_word_embeddings=True)
+    data = {
+        "data_path": tiny.write_jsonl(store / "uneven.jsonl", tiny.pairs(17)),
+        "max_steps": None,
+        "micro_batch_tokens": 40,
+    }
+
+    def flags(command, stage, rank, ranks):
+        if command != "rlhf":
+            own = {
+                "model_name_or_path": start,
+                "zero_stage": stage,
+                "lora_dim": rank,
+                "per_device_train_batch_size": 8 // ranks,
+            }
+            return supervised | data | own | {"data_split": "1,0,0" if command == "sft" else "0,1,0"}
+        own = {
+            f"{role}_{name}": value
+            for role in ("actor", "critic")
+            for name, value in (("zero_stage", stage), ("lora_dim", rank))
+        }
+        return rlhf | data | own | {f"per_device_{kind}_batch_size": 8 // ranks for kind in ("generation", "training")}
+
+    return flags
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory, store, flags_for, common):
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "f.py").write_text(
+        "import os\ncalls = []\ndef length(answers): return [len(a) for a in answers]\n"
+        "def nan_once(answers):\n    calls.append(1)\n    return [float('nan') if len(calls) == 2 and os.environ['RANK'] == '1' else 0] * len(answers)\n"
+    )
+    cases = {
+        f"{command}-{name}": (command, flags_for(command, stage, rank, 2) | extra)
+        for command in ("sft", "reward", "rlhf")
+        for name, (stage, rank, extra) in SETTINGS.items()
+    }
+    cases |= {
+        name: (command, flags_for(command, 3, 4, 2) | extra) for name, (command, extra) in variants(folder).items()
+    }
+
+    sharded = flags_for("rlhf", 3, 4, 2)
+    greedy = sharded | {"greedy": True, "save_rollouts": True, "rollout_batch_size": 3}
+    cases |= {"gathered": ("rlhf", greedy), "lockstep": ("rlhf", greedy, "force_lockstep")}
+    bloom = greedy | {"actor_model_name_or_path": tiny.language_model(store / "bloom", "bloom"), "max_steps": 1}
+    cases |= {"bloom-gathered": ("rlhf", bloom), "bloom-lockstep": ("rlhf", bloom, "force_lockstep")}
+    for length in (8, 64):
+        fixed = {"max_answer_seq_len": length, "eos_token": "~", "micro_batch_tokens": 9999, "max_steps": 1}
+        cases[f"length{length}"] = ("rlhf", sharded | fixed)
+
+    for name, (stage, extra) in RESUMED.items():
+        flags = flags_for("rlhf", stage, 4 * (stage != 1), 2) | {
+            "enable_ema": True,
+            "actor_dropout": 0.1,
+            "target_kl": 1,
+            "save_rollouts": True,
+        }
+        flags |= {"ppo_epochs": 2, "generation_batches": 2, "gradient_accumulation_steps": 3, "max_steps": 3} | extra
+        flags = {key: value.format(folder) if isinstance(value, str) else value for key, value in flags.items()}
+        cases |= {f"whole-{name}": ("rlhf", flags), f"part-{name}": ("rlhf", flags | {"max_steps": 1, "save_steps": 1})}
+        cases[f"rest-{name}"] = (
+            "rlhf",
+            flags | {"resume": True, "save_steps": 1, "output_dir": folder / f"part-{name}"},
+        )
+
+    for stage in range(4):
+        sft = flags_for("sft", stage, 0, 2)
+        cases[f"poisoned{stage}"] = ("sft", sft | {"dtype": "bf16" if stage % 2 else "fp32"}, "poison_second_gradient")
+        cases[f"fp16-{stage}"] = ("sft", sft | {"dtype": "fp16", "max_steps": 8}, "allow_fp16")
+        cases[f"wide-sums{stage}"] = ("sft", sft | {"dtype": "bf16", "grad_accum_dtype": "fp32"})
+    cases["nan-reward"] = ("rlhf", sharded | {"reward_function": f"{folder}/f.py:nan_once"})
+
+    rows = [{"task": row["prompt"], "code": row["chosen"]} for row in tiny.pairs(200)]
+    own = {"data_path": tiny.write_jsonl(folder / "code.jsonl", rows), "eval_data_path": None, "chosen_column": "code"}
+    cases["case-c"] = ("sft", common | own | {
+        "model_name_or_path": tiny.language_model(store / "starcoder", "gpt_bigcode", max_position_embeddings=1024),
+        "prompt_template": "### Task:\\n{task}\\n### Code:", "data_split": "10,0,0", "answer_only_loss": True, "zero_stage": 3,
+        "dtype": "bf16", "per_device_train_batch_size": 2, "gradient_accumulation_steps": 16, "max_seq_len": 1024,
+        "warmup_ratio": 0.03, "save_steps": 100,
+    })  # fmt: skip
+    cases["after-c"] = (
+        "rlhf",
+        sharded | own | {"actor_model_name_or_path": folder / "case-c", "max_steps": 2, "max_prompt_seq_len": 48},
+    )
+    return folder, *launch(folder, cases)
+
+
+def variants(folder):
+    function = {"critic_model_name_or_path": None, "reward_function": f"{folder}/f.py:length"}
+    return {
+        "dpo": ("dpo", {"only_optimize_lora": True}),
+        "rounds": (
+            "rlhf",
+            {"generation_batches": 3, "ppo_epochs": 2, "whiten_advantages": True, "only_optimize_lora": True},
+        ),
+        "offloaded-frozen": (
+            "rlhf",
+            {"offload_reference_model": True, "offload_reward_model": True, "critic_zero_stage": 1},
+        ),
+        "value-head": ("rlhf", function),
+        "rloo": ("rlhf", function | {"advantage_estimator": "rloo", "samples_per_prompt": 3}),
+    }
+
+
+RESUMED = {
+    "zero0": (0, {"dtype": "bf16", "critic_model_name_or_path": None, "reward_function": "{}/f.py:length"}),
+    "zero1": (1, {"dtype": "bf16", "grad_accum_dtype": "fp32"}),
+    "zero2": (2, {"offload": True, "advantage_estimator": "grpo", "samples_per_prompt": 2}),
+    "zero3": (3, {"dtype": "bf16"}),
+}
+
+
+def assert_like_one_rank(tmp_path, two, command, flags):
+    tiny.run(command, **flags, output_dir=tmp_path / "one")
+    frozen = dict.fromkeys(("learning_rate", "lora_learning_rate"), 0)
+    if command == "rlhf":
+        frozen = {f"{role}_{name}": 0 for role in ("actor", "critic") for name in frozen}
+    tiny.run(command, **flags | frozen | {"max_steps": 1}, output_dir=tmp_path / "start")
+    for below in ["actor", "critic"][: 1 + bool(flags["critic_model_name_or_path"])] if command == "rlhf" else [""]:
+        tiny.assert_same_training(tmp_path / "one" / below, two / below, tmp_path / "start" / below)
+    name = "reward" if command == "rlhf" else "loss"
+    assert tiny.metrics(two, name) == pytest.approx(tiny.metrics(tmp_path / "one", name), abs=1e-3)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("command", ["sft", "reward", "rlhf"])
+def test_two_ranks_train_like_one(tmp_path, two_ranks, flags_for, command, setting):
+    assert_like_one_rank(
+        tmp_path, two_ranks[0] / f"{command}-{setting}", command, flags_for(command, 0, SETTINGS[setting][1], 1)
+    )
+
+
+@pytest.mark.parametrize("name", variants(""))
+def test_sharded_variants_train_like_one_rank(tmp_path, two_ranks, flags_for, name):
+    command, extra = variants(two_ranks[0])[name]
+    assert_like_one_rank(tmp_path, two_ranks[0] / name, command, flags_for(command, 0, 4, 1) | extra)
+
+
+def test_zero3_on_one_rank_unfuses_its_own_shard_exactly(tmp_path, two_ranks, flags_for):
+    assert_like_one_rank(tmp_path, two_ranks[0] / "rlhf-zero0-4", "rlhf", flags_for("rlhf", 3, 4, 1))
+
+
+def test_gathers_do_not_grow_with_the_answer_and_lockstep_gives_the_same_tokens(two_ranks):
+    folder, results, out = two_ranks
+    assert tiny.metrics(folder / "length64", "answer_len")[0] > 40
+    assert results["length8"]["gathers"] == results["length64"]["gathers"] > 0
+    assert results["lockstep"]["gathers"] > results["gathered"]["gathers"] and "ranks decode in lockstep" in out
+    for family in ("", "bloom-"):
+        gathered, lockstep = (
+            tiny.read_jsonl(folder / f"{family}{name}/rollouts.jsonl") for name in ("gathered", "lockstep")
+        )
+        assert [row["answer"] for row in gathered] == [row["answer"] for row in lockstep]
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_resumed_run_equals_an_unbroken_one_bit_for_bit_and_exports_the_same(tmp_path, two_ranks, name):
+    whole, resumed = two_ranks[0] / f"whole-{name}", two_ranks[0] / f"part-{name}"
+    tiny.run("export", resumed, output_dir=tmp_path)
+    for role in (folder.name for folder in whole.iterdir() if folder.is_dir()):
+        tiny.assert_same_weights(whole / role, resumed / role)
+        tiny.assert_same_weights(whole / role, tmp_path / role)
+    assert (whole / "rollouts.jsonl").read_bytes() == (resumed / "rollouts.jsonl").read_bytes()
+    assert tiny.metrics(whole, "actor_loss") == tiny.metrics(resumed, "actor_loss")
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_one_ranks_nan_gradient_is_skipped_by_all_as_on_one_rank(tmp_path, two_ranks, flags_for, stage):
+    with rank_worker.poison_second_gradient():
+        tiny.run("sft", **flags_for("sft", 0, 0, 1), output_dir=tmp_path)
+    two = two_ranks[0] / f"poisoned{stage}"
+    assert tiny.metrics(two, "skipped_updates") == [0, 1, 1]
+    assert tiny.metrics(two)[-1]["eval_loss"] == pytest.approx(
+        tiny.metrics(tmp_path)[-1]["eval_loss"], abs=0.02 if stage % 2 else 1e-4
+    )
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_fp16_and_fp32_gradient_sums_follow_fp32(tmp_path, two_ranks, flags_for, stage):
+    folder = two_ranks[0]
+    assert tiny.metrics(folder / f"wide-sums{stage}", "loss") == pytest.approx(
+        tiny.metrics(folder / "sft-zero0-0", "loss"), abs=0.05
+    )
+    rows = tiny.metrics(folder / f"fp16-{stage}")
+    tiny.run("sft", **flags_for("sft", 0, 0, 1) | {"max_steps": 8 - rows[-1]["skipped_updates"]}, output_dir=tmp_path)
+    assert rows[-1]["eval_loss"] == pytest.approx(tiny.metrics(tmp_path)[-1]["eval_loss"], abs=0.08)
+    assert rows[-1]["eval_loss"] < rows[0]["start_eval_loss"] - 0.3
+
+
+def test_one_ranks_nan_reward_is_skipped_and_case_c_feeds_ppo(two_ranks):
+    folder = two_ranks[0]
+    assert tiny.metrics(folder / "nan-reward", "skipped_updates") == [0, 1, 1]
+    assert all(tensor.isfinite().all() for tensor in tiny.weights(folder / "nan-reward/actor").values())
+    assert tiny.metrics(folder / "case-c", "step") == [1, 2, 3] and tiny.metrics(folder / "after-c", "step") == [1, 2]
+    assert {tensor.dtype for tensor in tiny.weights(folder / "case-c").values()} == {torch.bfloat16}
+
+
+def srun(flags):
+    """What Slurm's srun would set for two tasks."""
+    job = {"SLURM_NTASKS": "2", "SLURM_STEP_ID": "0", "MASTER_PORT": tiny.free_port()}
+    options = {"cwd": tiny.ROOT, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    tasks = [
+        subprocess.Popen(
+            [sys.executable, MAIN, *tiny.argv(**flags)],
+            env=tiny.fresh_environment(**job, SLURM_PROCID=n, SLURM_LOCALID=n),
+            **options,
+        )
+        for n in "01"
+    ]
+    return [(task.communicate(timeout=200)[0], task.returncode) for task in tasks]
+
+
+def test_one_ranks_error_ends_the_job_promptly_and_comes_last(tmp_path, rlhf, function):
+    body = f"if os.environ['RANK'] == '1': open('{tmp_path}/failed', 'w'); raise KeyError('only here')\n    return [0] * len(answers)"
+    (tmp_path / "hostfile").write_text("localhost slots=2\n")
+    launcher = [
+        "deepspeed",
+        "--hostfile",
+        tmp_path / "hostfile",
+        "--no_ssh_check",
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        tiny.free_port(),
+    ]
+    result = tiny.shell(*launcher, MAIN, *tiny.argv(**rlhf, reward_function=function(body)))
+    assert result.returncode == 2 and time.time() - (tmp_path / "failed").stat().st_mtime < 25
+    assert "Traceback" not in result.stderr and re.search(r"KeyError: 'only here'.*\[rank 1\]$", result.stderr.strip())
+
+
+def test_a_stalled_rank_ends_the_job_with_the_phase_named(rlhf, function):
+    outputs = srun(
+        rlhf
+        | {
+            "stall_timeout": 12,
+            "reward_function": function("time.sleep(999 * int(os.environ['RANK'])); return [0] * len(answers)"),
+        }
+    )
+    assert [status for _, status in outputs] == [1, 1]
+    assert re.search("No progress for 12 s .*rank 1: reward function", "".join(text for text, _ in outputs))

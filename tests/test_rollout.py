@@ -1,0 +1,167 @@
+import models
+import pytest
+import tiny
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dschat.utils import log
+from dschat.utils.memory.chunks import Chunks
+from dschat.utils.model.fusing import fused
+from dschat.utils.model.lora import lora_layers
+from dschat.utils.rollout.decoder import Decoder
+from dschat.utils.rollout.joining import joined_projections
+from dschat.utils.rollout.sampler import Request, Sampling
+from dschat.utils.rollout.wave import Wave
+
+PROMPTS = models.texts((1, 13, 4, 9, 9))
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest_new = [], 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.names.append(function.__name__.partition(".")[0])
+        if isinstance(result, torch.Tensor) and not function.is_view and not function._schema.is_mutable:
+            self.largest_new = max(self.largest_new, result.nbytes)
+        return result
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [*((family, {}) for family in tiny.REGISTERED | tiny.UNREGISTERED), ("gpt_neox", {"use_parallel_residual": False})],
+)
+def test_greedy_rollouts_equal_generate_before_and_after_adapters_move(tmp_path, family, changes):
+    model = models.load(tiny.language_model(tmp_path, family, **changes), lora_dim=4)
+    assert model.paths.decoding == ("plain" if family in ("bloom", "gemma2") else "cache")
+    for _ in range(2):
+        chunks = {"rollout_rows": 3, "prefill_tokens": 12, "join_projections": True}
+        answers = models.answer(model, PROMPTS, Sampling(10, (0,), greedy=True), **chunks)
+        for prompt, answer in zip(PROMPTS, answers, strict=True):
+            ids = torch.tensor([prompt])
+            wanted = model.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=10, pad_token_id=0)[
+                0
+            ].tolist()
+            assert prompt + answer.tokens == wanted
+            plain = models.plain_logprobs(model.model, wanted, len(prompt))
+            torch.testing.assert_close(torch.from_numpy(answer.logprobs), plain.detach(), atol=1e-4, rtol=1e-4)
+        models.move_adapters(model)
+
+
+def test_samples_depend_on_neither_waves_nor_the_path(actor):
+    model, sampling = models.load(actor), Sampling(12, (0,), seed=3, top_k=50, top_p=0.95)
+    wanted = [answer.tokens for answer in models.answer(model, PROMPTS, sampling)]
+    assert len({len(tokens) for tokens in wanted}) > 1
+    assert [
+        answer.tokens for answer in models.answer(model, PROMPTS, sampling, rollout_rows=2, prefill_tokens=1)
+    ] == wanted
+    model.paths = type(model.paths)()
+    assert [answer.tokens for answer in models.answer(model, PROMPTS, sampling, rollout_rows=3)] == wanted
+
+
+def test_several_samples_prefill_their_prompt_once(actor):
+    model, sampling, seen = models.load(actor), Sampling(6, (), seed=1), []
+    requests = [Request(prompt, index, n) for index, prompt in enumerate(PROMPTS[:3]) for n in range(4)]
+    alone = [answer.tokens for answer in Decoder(model, Chunks(rollout_rows=1), tiny.CPU).generate(requests, sampling)]
+    model.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    assert [answer.tokens for answer in Decoder(model, Chunks(), tiny.CPU).generate(requests, sampling)] == alone
+    assert seen[0] == 1 + 13 + 4 and len(set(map(tuple, alone))) == 12
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [({}, [0.1, 0.4, 0.2, 0.3]), ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]), ({"top_p": 0.8}, [0, 4 / 9, 2 / 9, 3 / 9])],
+)
+def test_draws_follow_the_distribution_and_skip_ids_that_are_no_token(options, wanted):
+    logits, uniform = (
+        torch.tensor([0.1, 0.4, 0.2, 0.3, 99]).log().expand(1000, -1) * 2,
+        torch.arange(1000)[:, None] / 1000,
+    )
+    tokens, logprobs = Sampling(1, (), **options).draw(logits, uniform, vocabulary=4, temperature=2.0)
+    assert (tokens[:, 0].bincount(minlength=5) / 1000).tolist() == pytest.approx([*wanted, 0], abs=2e-3)
+    torch.testing.assert_close(logprobs.exp(), torch.tensor([0.1, 0.4, 0.2, 0.3])[tokens])
+
+
+@pytest.mark.parametrize("family", tiny.REGISTERED)
+@torch.no_grad()
+def test_decode_step_reads_nothing_on_the_host(tmp_path, family):
+    """A meta tensor has no values, so any read of one raises."""
+    model, meta = (
+        models.load(tiny.language_model(tmp_path, family, pad_token_id=1), lora_dim=2).to("meta"),
+        torch.device("meta"),
+    )
+    wave = Wave(model, [Request(prompt, 0) for prompt in PROMPTS], Sampling(4, (0, 5), top_k=9, top_p=0.9), meta)
+    wave.prefill(100, agree=int)
+    with Operations() as operations:
+        wave.step()
+    assert "searchsorted" in operations.names
+    assert not {"_local_scalar_dense", "nonzero", "lift_fresh"} & set(operations.names)
+
+
+@torch.no_grad()
+def test_joining_saves_two_products_a_layer_and_finished_rows_read_no_cache(tmp_path):
+    model = models.load(tiny.language_model(tmp_path, "llama"))
+    wave = Wave(model, [Request(prompt, 0) for prompt in PROMPTS], Sampling(4, tuple(range(304))), tiny.CPU)
+    wave.prefill(100, agree=int)
+    with Operations() as apart:
+        wave.step()
+    with joined_projections(model), Operations() as joined:
+        wave.step()
+    assert apart.names.count("mm") - joined.names.count("mm") == 4
+    assert wave.position.tolist() == [0] * 5
+
+
+def frozen_bits(model):
+    return [parameter.view(torch.int16).clone() for parameter in model.parameters() if not parameter.requires_grad]
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "gpt2", "llama"])
+def test_200_fuses_in_bf16_leave_every_frozen_bit_even_when_generation_raises(tmp_path, family):
+    model = models.load(tiny.language_model(tmp_path, family, num_hidden_layers=1), torch.bfloat16, lora_dim=4)
+    weight = next(iter(lora_layers(model).values())).base_layer.weight
+    weight.data[0, :2] = torch.tensor([0.0, -0.0])
+    before, start = frozen_bits(model), weight.clone()
+    for cycle in range(200):
+        models.move_adapters(model, size=10 ** -(cycle % 3))
+        with pytest.raises(ZeroDivisionError) if cycle % 2 else torch.no_grad(), fused(model, 2**30):
+            assert not torch.equal(weight, start)
+            assert 1 / (1 - cycle % 2)
+    torch.testing.assert_close(frozen_bits(model), before, atol=0, rtol=0)
+
+
+def test_fusing_makes_no_temporary_as_large_as_a_matrix_and_waits_for_the_host_once(tmp_path):
+    model = models.load(
+        tiny.language_model(tmp_path, hidden_size=128, intermediate_size=128),
+        torch.bfloat16,
+        lora_dim=4,
+        lora_scope="dense",
+    )
+    models.move_adapters(model)
+    with Operations() as operations, fused(model, 2**30):
+        pass
+    assert operations.largest_new < 128 * 128 * 2
+    assert not {"_local_scalar_dense", "nonzero"} & set(operations.names) and operations.names.count("stack") == 1
+
+
+def test_matrices_past_the_budget_stay_unfused_and_decode_the_same(actor, capsys):
+    model, sampling = models.load(actor, lora_dim=4), Sampling(8, (), greedy=True)
+    models.move_adapters(model)
+    wanted = [answer.tokens for answer in models.answer(model, PROMPTS, sampling)]
+    assert [answer.tokens for answer in models.answer(model, PROMPTS, sampling, fuse_bytes=9000)] == wanted
+    assert "decode unfused" in capsys.readouterr().out
+
+
+def test_a_wave_that_runs_out_of_memory_is_halved_and_gives_the_same(actor, monkeypatch):
+    model, sampling, step = models.load(actor), Sampling(8, (0,)), Wave.step
+    wanted = [answer.tokens for answer in models.answer(model, PROMPTS, sampling)]
+
+    def cramped(wave):
+        if len(wave.requests) > 2 and wave.steps_done == 1:
+            raise torch.OutOfMemoryError
+        step(wave)
+
+    monkeypatch.setattr(Wave, "step", cramped)
+    assert [answer.tokens for answer in models.answer(model, PROMPTS, sampling)] == wanted
+    assert "--rollout_batch_size 2" in log.warnings[0]

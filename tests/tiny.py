@@ -1,0 +1,148 @@
+"""Tiny real models and data, and a way to run a command in this process."""
+
+import importlib
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+from dschat.cli import COMMANDS
+
+ROOT = Path(__file__).resolve().parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+CPU = torch.device("cpu")
+REGISTERED = {
+    "gpt_neox": {"intermediate_size": 64, "rotary_pct": 0.5, "rotary_emb_base": 5000},
+    "gpt_bigcode": {"multi_query": True},
+    "starcoder2": {"intermediate_size": 64, "num_key_value_heads": 2, "sliding_window": 6, "rope_theta": 500.0},
+    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 16, "do_layer_norm_before": False, "init_std": 0.2},
+    "llama": {"intermediate_size": 64, "num_key_value_heads": 2, "rope_theta": 700.0},
+    "gpt2": {},
+}
+UNREGISTERED = {
+    "qwen3": {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8},
+    "bloom": {},
+    "gemma2": {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8, "final_logit_softcapping": 2.0},
+}
+WORDS = ["the", "cat", "is", "red", "and", "small", "tell", "me", "about", "lamp", "no", "idea"]
+
+
+def fixture_json(name):
+    return json.loads((FIXTURES / name).read_bytes())
+
+
+def tokenizer(name="tiny-neox"):
+    return AutoTokenizer.from_pretrained(FIXTURES / "checkpoints" / "base-tokenizers" / name)
+
+
+def config(family, **changes):
+    size = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 304}
+    size |= {"max_position_embeddings": 256, "initializer_range": 0.2}
+    size |= {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    return AutoConfig.for_model(family, **size | (REGISTERED | UNREGISTERED).get(family, {}) | changes)
+
+
+def language_model(folder, family="gpt_neox", vocabulary="tiny-neox", dtype=torch.float32, edit=None, **changes):
+    torch.manual_seed(1)
+    model, own = AutoModelForCausalLM.from_config(config(family, **changes)), tokenizer(vocabulary)
+    if edit:
+        with torch.no_grad():
+            edit(model)
+    model.to(dtype).save_pretrained(folder)
+    own.save_pretrained(folder)
+    return str(folder)
+
+
+def reward_model(folder, family="gpt_neox", vocabulary="tiny-neox", scale=0.3, **changes):
+    """In DeepSpeed-Chat's layout, with a whole tokenizer."""
+    torch.manual_seed(2)
+    backbone = AutoModel.from_config(config(family, **changes))
+    backbone.config.save_pretrained(folder)
+    tokenizer(vocabulary).save_pretrained(folder)
+    width = getattr(backbone.config, "word_embed_proj_dim", backbone.config.hidden_size)
+    weights = {f"rwtransformer.{name}": tensor for name, tensor in backbone.state_dict().items()}
+    torch.save(weights | {"v_head.weight": scale * torch.randn(1, width)}, Path(folder, "pytorch_model.bin"))
+    return str(folder)
+
+
+def write_jsonl(file, rows):
+    Path(file).write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    return str(file)
+
+
+def read_jsonl(file):
+    return [json.loads(line) for line in Path(file).read_bytes().splitlines()]
+
+
+def pairs(count, seed=0):
+    """Of mixed lengths. The chosen answer is the one that ends in red."""
+    draw = random.Random(seed)
+
+    def text(most):
+        return " ".join(draw.choices(WORDS, k=draw.randint(1, most)))
+
+    return [{"prompt": text(6), "chosen": f" {text(3)} red", "rejected": f" {text(4)} lamp"} for _ in range(count)]
+
+
+def argv(**flags):
+    parts = []
+    for name, value in flags.items():
+        if value is not None and value is not False:
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            parts += [f"--{name}", *map(str, values)]
+    return parts
+
+
+def run(command, *arguments, **flags):
+    return importlib.import_module(f"dschat.{COMMANDS[command][0]}").main([*map(str, arguments), *argv(**flags)])
+
+
+def metrics(folder, name=None):
+    rows = read_jsonl(Path(folder, "metrics.jsonl"))
+    return [row[name] for row in rows] if name else rows
+
+
+def weights(folder):
+    files = sorted(Path(folder).glob("*.safetensors"))
+    assert files, f"no weights in {folder}"
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(weights(first), weights(second), atol=tolerance, rtol=0)
+
+
+def assert_same_training(first, second, start, tolerance=0.02):
+    """Adam blows up rounding where a gradient is near 0, so compare the whole change, not each element."""
+    first, second = weights(first), weights(second)
+    assert first.keys() == second.keys()
+    start = start if isinstance(start, dict) else weights(start)
+    moved = sum((first[name] - start[name]).square().sum() for name in first) ** 0.5
+    apart = sum((first[name] - second[name]).square().sum() for name in first) ** 0.5
+    assert moved > 0 and apart < tolerance * moved, (apart, moved)
+
+
+def fresh_environment(**extra):
+    """Without what an earlier run in this process has set."""
+    launcher = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    return {name: value for name, value in os.environ.items() if name not in launcher} | path | extra
+
+
+def shell(*command, cwd=ROOT, timeout=400, stdin=None, **environment):
+    options = {"cwd": cwd, "env": fresh_environment(**environment), "input": stdin, "timeout": timeout}
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+
+
+def free_port():
+    import socket
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
