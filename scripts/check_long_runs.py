@@ -68,7 +68,10 @@ def kills(folder: Path) -> None:
 
 
 def flat_ram(folder: Path) -> None:
-    flags = "--max_steps 200 --save_steps 18 --enable_ema --actor_zero_stage 2 --critic_zero_stage 2 --offload --actor_lora_dim 4"
+    flags = (
+        "--max_steps 200 --save_steps 18 --enable_ema --actor_zero_stage 2 "
+        "--critic_zero_stage 2 --offload --actor_lora_dim 4"
+    )
     assert ppo(folder, "out", flags, TWO_RANKS).wait() == 0
     early, late = metrics(folder / "out", "host_rss_gib")[19::180]
     print(f"Two ranks, ten saves: {early:.3f} GiB at update 20, {late:.3f} at update 200 ({late / early - 1:+.1%}).")
@@ -82,11 +85,15 @@ def many_rollouts(folder: Path) -> None:
         flags = (
             f"--reward_function {folder}/f.py:reward --advantage_estimator grpo --samples_per_prompt 4 --max_steps 10"
         )
-        flags += f" --per_device_generation_batch_size {prompts} --per_device_training_batch_size {4 * prompts} --actor_zero_stage 1"
+        flags += (
+            f" --per_device_generation_batch_size {prompts} --per_device_training_batch_size "
+            f"{4 * prompts} --actor_zero_stage 1"
+        )
         assert ppo(folder, "out", flags, TWO_RANKS).wait() == 0
         sizes, seconds = metrics(folder / "out", "host_rss_gib"), sorted(metrics(folder / "out", "update_s"))[5]
         print(
-            f"{8 * prompts} rollouts: {seconds:.2f} s an update; {sizes[1]:.3f} GiB a rank at update 2, {sizes[-1]:.3f} at 10."
+            f"{8 * prompts} rollouts: {seconds:.2f} s an update; {sizes[1]:.3f} GiB a rank at "
+            f"update 2, {sizes[-1]:.3f} at 10."
         )
         assert sizes[-1] < 1.02 * sizes[1]
 
@@ -119,7 +126,8 @@ def load_on_rank(model: str) -> None:
     Builder(RunConfig(), Chunks(), 1).trained(spec)
     size = Path(model, "model.safetensors").stat().st_size
     print(
-        f"Loading {size / 1e6:.0f} MB on two ZeRO-3 ranks peaks {(peak[0] - start) / 1e6:.0f} MB above this rank's start.",
+        f"Loading {size / 1e6:.0f} MB on two ZeRO-3 ranks peaks "
+        f"{(peak[0] - start) / 1e6:.0f} MB above this rank's start.",
         file=sys.stderr,
     )
     assert peak[0] - start < size

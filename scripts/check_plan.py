@@ -24,7 +24,10 @@ from dschat.cli import COMMANDS
 from dschat.utils.entry import run_module
 from dschat.utils.model import lora
 
-PPO = "--max_prompt_seq_len {0} --max_answer_seq_len {1} --per_device_generation_batch_size {2} --per_device_training_batch_size {2}"
+PPO = (
+    "--max_prompt_seq_len {0} --max_answer_seq_len {1} --per_device_generation_batch_size {2} "
+    "--per_device_training_batch_size {2}"
+)
 TEXT = "--max_seq_len {0} --per_device_train_batch_size {1}"
 CASE_A = f"{PPO.format(256, 256, 8)} --gradient_accumulation_steps 16 --actor_lora_dim 128"
 # Name: command, ranks, actor, reward model, flags.

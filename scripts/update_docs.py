@@ -38,7 +38,10 @@ def flag_reference() -> str:
 
 
 def header(plan: Plan) -> str:
-    return f"{HEADER} {plan.gpu_peak / GIB:.0f} of 79 GiB per GPU, and {plan.host_peak / GIB:.0f} GiB of host RAM per node (estimates)."
+    return (
+        f"{HEADER} {plan.gpu_peak / GIB:.0f} of 79 GiB per GPU, and {plan.host_peak / GIB:.0f} GiB "
+        "of host RAM per node (estimates)."
+    )
 
 
 def _launcher_row(launcher: Path, plan: Plan) -> str:

@@ -142,7 +142,10 @@ def test_chat_rows_use_the_tokenizers_template(tmp_path):
     file = tiny.write_jsonl(tmp_path / "sft.jsonl", [{"messages": [ask, good]}])
     with pytest.raises(UserError, match="no chat template"):
         read(file, tokenizer=tokenizer)
-    tokenizer.chat_template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}\n{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+    tokenizer.chat_template = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}\n{% endfor %}{{ "
+        "'<assistant>' if add_generation_prompt }}"
+    )
     prompt = "<user>hi<|endoftext|>\n<assistant>"
     assert read(file, tokenizer=tokenizer) == [(prompt, prompt + "yes")]
     for row in (

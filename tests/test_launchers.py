@@ -98,7 +98,10 @@ def test_flag_reference_is_current():
 
 
 def test_driver_takes_the_old_flags_and_hands_each_other_flag_to_the_steps_that_know_it():
-    line = "--actor-model facebook/opt-13b --reward-model facebook/opt-350m --num-gpus 8 --max_prompt_seq_len 1024 --max_answer_seq_len=1024 --lora_dim 8"
+    line = (
+        "--actor-model facebook/opt-13b --reward-model facebook/opt-350m --num-gpus 8 --max_prompt_seq_len "
+        "1024 --max_answer_seq_len=1024 --lora_dim 8"
+    )
     jobs = pipeline.plan_jobs(*pipeline.parser().parse_known_args(line.split()))
     assert [job.command[1].rpartition("training_scripts/")[2] for job in jobs] == [
         f"opt/single_node/run_{size}.sh" for size in ("13b", "350m", "13b")

@@ -77,7 +77,8 @@ def two_ranks(tmp_path_factory, store, flags_for, common):
     folder = tmp_path_factory.mktemp("ranks")
     (folder / "f.py").write_text(
         "import os\ncalls = []\ndef length(answers): return [len(a) for a in answers]\n"
-        "def nan_once(answers):\n    calls.append(1)\n    return [float('nan') if len(calls) == 2 and os.environ['RANK'] == '1' else 0] * len(answers)\n"
+        "def nan_once(answers):\n    calls.append(1)\n    return [float('nan') if len(calls) == 2 and "
+        "os.environ['RANK'] == '1' else 0] * len(answers)\n"
     )
     cases = {
         f"{command}-{name}": (command, flags_for(command, stage, rank, 2) | extra)
@@ -123,7 +124,8 @@ def two_ranks(tmp_path_factory, store, flags_for, common):
     own = {"data_path": tiny.write_jsonl(folder / "code.jsonl", rows), "eval_data_path": None, "chosen_column": "code"}
     cases["case-c"] = ("sft", common | own | {
         "model_name_or_path": tiny.language_model(store / "starcoder", "gpt_bigcode", max_position_embeddings=1024),
-        "prompt_template": "### Task:\\n{task}\\n### Code:", "data_split": "10,0,0", "answer_only_loss": True, "zero_stage": 3,
+        "prompt_template": "### Task:\\n{task}\\n### Code:", "data_split": "10,0,0",
+        "answer_only_loss": True, "zero_stage": 3,
         "dtype": "bf16", "per_device_train_batch_size": 2, "gradient_accumulation_steps": 16, "max_seq_len": 1024,
         "warmup_ratio": 0.03, "save_steps": 100,
     })  # fmt: skip
@@ -259,7 +261,10 @@ def srun(flags):
 
 
 def test_one_ranks_error_ends_the_job_promptly_and_comes_last(tmp_path, rlhf, function):
-    body = f"if os.environ['RANK'] == '1': open('{tmp_path}/failed', 'w'); raise KeyError('only here')\n    return [0] * len(answers)"
+    body = (
+        f"if os.environ['RANK'] == '1': open('{tmp_path}/failed', 'w'); raise KeyError('only "
+        "here')\n    return [0] * len(answers)"
+    )
     (tmp_path / "hostfile").write_text("localhost slots=2\n")
     launcher = [
         "deepspeed",

@@ -130,7 +130,10 @@ def test_a_slow_function_runs_beside_the_reference_pass(tmp_path, rlhf, function
         return original(self, phase, *rest)
 
     monkeypatch.setattr(Learner, "without_gradients", announced)
-    body = f"assert not os.path.exists('{tmp_path}/out/metrics.jsonl')\n    while not os.path.exists('{passing}'): time.sleep(0.01)\n    return [7] * 8"
+    body = (
+        f"assert not os.path.exists('{tmp_path}/out/metrics.jsonl')\n    while not "
+        f"os.path.exists('{passing}'): time.sleep(0.01)\n    return [7] * 8"
+    )
     flags = {"critic_model_name_or_path": None, "reward_function": function(body), "reward_timeout": 20}
     assert rollouts(tmp_path / "out", rlhf | flags)[1] == [7] * 8
 

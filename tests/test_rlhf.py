@@ -16,7 +16,10 @@ from dschat.step3_rlhf_finetuning.schedule import Schedule
 from dschat.utils import log
 from dschat.utils.errors import RunError, UserError
 
-METRICS = "step reward kl entropy answer_len actor_loss critic_loss logprob_gap samples_per_s rollout_s train_s peak_gpu_gib host_rss_gib"
+METRICS = (
+    "step reward kl entropy answer_len actor_loss critic_loss logprob_gap samples_per_s "
+    "rollout_s train_s peak_gpu_gib host_rss_gib"
+)
 
 
 def test_run_writes_the_originals_lines_folders_and_boards(tmp_path, rlhf, capsys):
@@ -305,17 +308,25 @@ def test_critic_warmup_target_kl_and_evaluation(tmp_path, rlhf, actor):
     [
         ("reward is constant", "return [1] * len(answers)", {}),
         ("scores are clipped", "return [-30 - len(a) for a in answers]", {"clip_reward_value": 5}),
-        ("answers are identical", "return [len(p) for p in prompts]", {"greedy": True, "max_prompt_seq_len": 1, "prompt_template": "{prompt} cat"}),
+        (
+            "answers are identical",
+            "return [len(p) for p in prompts]",
+            {"greedy": True, "max_prompt_seq_len": 1, "prompt_template": "{prompt} cat"},
+        ),
         ("never stop", "return [len(a) for a in answers]", {"eos_token": "~", "max_answer_seq_len": 1}),
-        ("KL is running away", "return [len(a) for a in answers]", {"actor_learning_rate": 0.3, "max_steps": 5, "max_answer_seq_len": 20, "eos_token": "~"}),
-        ("large gap", "return [len(a) for a in answers]", {"dtype": "bf16", "temperature": 0.02, "actor_lora_dim": 4, "actor_lora_learning_rate": 0.05, "max_steps": 5, "top_k": 0}),
+        (
+            "KL is running away",
+            "return [len(a) for a in answers]",
+            {"actor_learning_rate": 0.3, "max_steps": 5, "max_answer_seq_len": 20, "eos_token": "~"},
+        ),
+        ("large gap", "return [len(a) for a in answers]", {}),
     ],
-)  # fmt: skip
+)
 def test_each_warning_fires_once_when_provoked(rlhf, function, capsys, monkeypatch, warning, body, flags):
     if warning == "large gap":  # a sampler that has drifted from the trainer, as rounding makes it on real models
         from dschat.utils.rollout.sampler import Sampling
 
-        draw, flags = Sampling.draw, {}
+        draw = Sampling.draw
         monkeypatch.setattr(Sampling, "draw", lambda self, logits, *rest: draw(self, logits * 1.5, *rest))
     tiny.run(
         "rlhf", **rlhf | {"critic_model_name_or_path": None, "max_steps": 4} | flags, reward_function=function(body)

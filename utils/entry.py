@@ -1,6 +1,7 @@
 """The way into every command and script: set-up before the heavy imports, and a clean end."""
 
 import importlib
+import io
 import os
 import sys
 import traceback
@@ -41,6 +42,8 @@ class ClosablePipe:
 
 def run_module(name: str, argv: Sequence[str]) -> NoReturn:
     """Runs a module's `main(argv)`, and exits with its status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the log quotes the data, whatever the locale
     sys.stdout, sys.stderr = ClosablePipe(sys.stdout), ClosablePipe(sys.stderr)
     # Rollouts and training take turns with most of the card; without this, freed blocks fragment.
     if "PYTORCH_ALLOC_CONF" not in os.environ:

@@ -62,10 +62,15 @@ def count(workload: Workload) -> dict[str, str]:
             steps.append(operations.counts)
             stack.enter_context(joined_projections(model))
     return {
-        "Operations in a decode step (matrix products), q, k and v apart": f"{steps[0].total()} ({steps[0]['addmm'] + steps[0]['mm']})",
+        "Operations in a decode step (matrix products), q, k and v apart": (
+            f"{steps[0].total()} ({steps[0]['addmm'] + steps[0]['mm']})"
+        ),
         "The same, joined": f"{steps[1].total()} ({steps[1]['addmm'] + steps[1]['mm']})",
         "Host reads in a decode step": str(steps[1]["_local_scalar_dense"]),
-        "TFLOP of the actor's products in training, counted": f"{training.get_total_flops() * workload.sequences / 1e12:.0f}",
+        "TFLOP of the actor's products in training, counted": (
+            f"{training.get_total_flops() * workload.sequences / 1e12:.0f}"
+            f"{training.get_total_flops() * workload.sequences / 1e12:.0f}"
+        ),
         "TFLOP of the floor: prefill, reference, reward, actor, critic": ", ".join(
             f"{f / 1e12:.0f}" for f in flops.values()
         ),

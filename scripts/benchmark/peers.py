@@ -118,10 +118,11 @@ def trl_ppo(workload: Workload, files: Files, updates: int, rollout_batch: int, 
     data = datasets.Dataset.from_dict({"input_ids": tokenizer(texts)["input_ids"]})
     settings = PPOConfig(
         output_dir=str(Path(files.actor).parent / "trl"), report_to=[], save_strategy="no", disable_tqdm=True,
-        logging_strategy="no", use_cpu=DEVICE.type == "cpu", bf16=DTYPE == torch.bfloat16, gradient_checkpointing=False,
+        logging_strategy="no", use_cpu=DEVICE.type == "cpu", bf16=DEVICE.type == "cuda", gradient_checkpointing=False,
         per_device_train_batch_size=train_batch, gradient_accumulation_steps=workload.sequences // train_batch,
         local_rollout_forward_batch_size=rollout_batch, total_episodes=workload.sequences * (updates + 1),
-        response_length=workload.answer_tokens, num_ppo_epochs=1, num_sample_generations=0, temperature=1.0, stop_token="eos",
+        response_length=workload.answer_tokens, num_ppo_epochs=1, num_sample_generations=0, temperature=1.0,
+        stop_token="eos",
     )  # fmt: skip
 
     class Clock(transformers.TrainerCallback):

@@ -35,7 +35,10 @@ Update = dict[str, float]
 
 def run_ours(main: Callable[[list[str]], None], folder: Path, flags: str, updates: int) -> list[Update]:
     """Through the public entry point, with the plan's own sizes."""
-    common = f"--max_steps {updates + 1} --num_warmup_steps 0 --output_dir {folder / 'out'} --data_output_path {folder / 'cache'}"
+    common = (
+        f"--max_steps {updates + 1} --num_warmup_steps 0 --output_dir {folder / 'out'} "
+        f"--data_output_path {folder / 'cache'}"
+    )
     main(f"{flags} {common} {f'--gpu_memory_gib {CAP_GIB}' * ON_GPU}".split())
     return [json.loads(line) for line in (folder / "out/metrics.jsonl").read_text().splitlines()]
 
@@ -82,7 +85,8 @@ def timed(name: str, attempts: Iterable[Callable[[], Iterable[Update]]], sequenc
 
 def table(title: str) -> None:
     print(
-        f"\n{title}\n\n| | Seconds, median (range) | Rollout | Scoring | Training | Sequences/s | Peak GiB | Warm-up s |\n{'|---' * 8}|"
+        f"\n{title}\n\n| | Seconds, median (range) | Rollout | Scoring | Training | Sequences/s | "
+        f"Peak GiB | Warm-up s |\n{'|---' * 8}|"
     )
 
 
@@ -131,7 +135,8 @@ def compare_ppo(name: str, folder: Path, rates: tuple[float, float], args: argpa
             ours["rollout_s"] - flops["prefill"] / rates[0],
         )
         print(
-            f"\ndschat is {', '.join(lines)}. The floor is {floor:.2f} s, or {floor / ours['update_s']:.0%} of its time."
+            f"\ndschat is {', '.join(lines)}. The floor is {floor:.2f} s, or "
+            f"{floor / ours['update_s']:.0%} of its time."
         )
         print(
             f"Decoding, with fusing and capture counted in, reads at {read / decoding / rates[1]:.0%} of the bandwidth."
@@ -146,7 +151,10 @@ def compare_supervised(folder: Path, args: argparse.Namespace) -> None:
     table(f"Steps 1 and 2, on {batch} rows of {min(lengths)} to {max(lengths)} tokens")
     lines = []
     for command, main, model, split in (("sft", sft, files.actor, "1,0,0"), ("reward", reward, files.reward, "0,1,0")):
-        flags = f"--model_name_or_path {model} --data_path {rows} --eval_data_path {held_out} --data_split {split} --dropout 0"
+        flags = (
+            f"--model_name_or_path {model} --data_path {rows} --eval_data_path {held_out} "
+            f"--data_split {split} --dropout 0"
+        )
         flags += f" --max_seq_len {longest} --per_device_train_batch_size {batch} --learning_rate 1e-6"
 
         def ours(main: Callable[[list[str]], None] = main, flags: str = flags) -> list[Update]:

@@ -52,7 +52,7 @@ class Files:
 
 
 def prepare(workload: Workload, folder: Path) -> Files:
-    """One tokenizer serves both models. The actor's weights set how often it stops, so every contender sees the same."""
+    """One tokenizer serves both models. The actor's weights set how often it stops, for every contender."""
     config, critic = config_of(workload.actor), config_of(workload.critic)
 
     def set_stop_chance(model: Any) -> None:

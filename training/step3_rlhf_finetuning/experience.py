@@ -48,7 +48,8 @@ class Sample:
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Sample":
         names = [name for name in fields if name.endswith(("_logprobs", "_values")) and fields[name] is not None]
-        return Sample(**fields | {name: np.array(fields[name], np.float32) for name in names})
+        arrays: dict[str, Any] = {name: np.array(fields[name], np.float32) for name in names}
+        return Sample(**fields | arrays)
 
 
 def answer_lengths(samples: Sequence[Sample]) -> list[int]:

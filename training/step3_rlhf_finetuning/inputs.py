@@ -25,7 +25,7 @@ class Inputs:
         if self.tokenizer is not None:
             former = self.tokenizer.eos_token_id if config.add_eot_token and not config.eos_token else None
             choose_eos(self.tokenizer, self.actor, config.eos_token, config.added_token)
-            self.stop_ids = tuple({self.tokenizer.eos_token_id, former} - {None})
+            self.stop_ids = tuple({token for token in (self.tokenizer.eos_token_id, former) if token is not None})
         self.record = prompt_record(config, self.actor.record)
         self.notes: tuple[str, ...] = ()
         self.reader: RewardReader | None = None

@@ -20,7 +20,7 @@ def token_rewards(
 
 
 def gae(rewards: Tensor, values: Tensor, lengths: Sequence[int], gamma: float, lam: float) -> tuple[Tensor, Tensor]:
-    """Advantages and returns. The sum over later tokens doubles its reach each round, so it takes log(length) rounds."""
+    """Advantages and returns. The sum over later tokens doubles its reach in each round of the loop."""
     to_go = tokens_to_go(lengths, rewards.device)
     advantages = rewards + gamma * torch.where(to_go > 0, values.roll(-1), 0) - values
     reach = 1

@@ -61,7 +61,8 @@ class Rewards:
         if cut := sum(len(text) > inputs.reader.limit for text in texts):
             self.texts_cut += cut
             log.warn(
-                f"Some texts exceed the reward model's {inputs.reader.limit} positions and lose their start; reward_texts_cut counts them."
+                f"Some texts exceed the reward model's {inputs.reader.limit} positions and lose their "
+                "start; reward_texts_cut counts them."
             )
         texts = [inputs.reader.fitted(text) for text in texts]
 

@@ -73,8 +73,8 @@ class DeepSpeedRLHFEngine:
         else:
             actor = build.trained(spec, with_dropout, self.sampling)
             log.say("At --kl_ctl 0 there is no reference model, and the KL is not measured.")
-        for model in filter(None, (actor, reference)):
-            model.module.vocabulary, model.module.temperature = vocabulary_size(self.tokenizer), self.config.temperature
+        for module in [actor.module, reference.module] if reference else [actor.module]:
+            module.vocabulary, module.temperature = vocabulary_size(self.tokenizer), self.config.temperature
         return actor, reference
 
     def _critic(self, build: Builder) -> Trained | None:

@@ -17,7 +17,7 @@ CURVES = {
     "logprob_gap": "Sampler-trainer log-prob gap", "learning_rate": "Learning rate",
 }  # fmt: skip
 PHASES = {"rollout_s": "rollout", "score_s": "scoring", "train_s": "training"}
-STYLE = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9, "text.parse_math": False}
+STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9, "text.parse_math": False}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from dschat.utils.errors import UserError, brief
 from dschat.utils.model.tokenizer import Tokenizer
 
 # For each part, groups of names in order of preference. Two names of one group in one file are ambiguous.
-USUAL_NAMES = {
+USUAL_NAMES: dict[str, list[tuple[str, ...]]] = {
     "prompt": [("prompt",), ("question", "instruction", "messages", "conversations"), ("input",)],
     "chosen": [("chosen",), ("answer", "response", "output", "completion")],
     "rejected": [("rejected",)],

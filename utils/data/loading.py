@@ -121,5 +121,6 @@ def _report(rows: Rows, notes: np.ndarray, read: int, flags: DataFlags, encoder:
     for label, tokens in (("Example", first.tokens), ("Its rejected twin", first.rejected)):
         if tokens:
             log.say(
-                f"{label}, as the model sees it ({len(tokens)} tokens): {decode(encoder.tokenizer, tokens, with_special_tokens=True)!r:.2000}"
+                f"{label}, as the model sees it ({len(tokens)} tokens): "
+                f"{decode(encoder.tokenizer, tokens, with_special_tokens=True)!r:.2000}"
             )

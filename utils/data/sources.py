@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from dschat.utils.data.files import TABLE_SUFFIXES, Rows, read_rows
 from dschat.utils.data.named import LOCAL_JSON, NAMED_SETS, NamedSet, named_set
 from dschat.utils.errors import UserError, brief
 from dschat.utils.model.tokenizer import Tokenizer
+from dschat.utils.runtime import watchdog
 from dschat.utils.user_code import load_from_file
 
 Table = Callable[[], Rows]
@@ -45,7 +46,8 @@ def load_splits(name: str, config_name: str | None = None) -> Mapping[str, Any]:
             suffix = Path(name).suffix[1:].lower()
             loaded = datasets.load_dataset({"jsonl": "json", "txt": "text"}.get(suffix, suffix), data_files=name)
         else:
-            loaded = datasets.load_dataset(name, config_name)
+            with watchdog.patient():
+                loaded = datasets.load_dataset(name, config_name)
     except Exception as error:  # the hub, the network and each file format have their own
         raise UserError(
             f"The data {name} is no file or folder here, and did not load from the hub or its cache: {brief(error)}"
@@ -170,7 +172,7 @@ class SourceReader:
                 if wrong := [m for m, text in zip(methods, texts, strict=True) if not isinstance(text, str | None)]:
                     raise UserError(f"{place}: {wrong[0]} must return text or None.")
                 others = {key: value for key, value in row.items() if key != "prompt"} if isinstance(row, dict) else {}
-                yield place, Example(*texts, columns=others)
+                yield place, replace(Example(*texts), columns=others)
 
         dataset = call(
             name, cls, self.flags.data_output_path, self.flags.seed, int(os.environ.get("LOCAL_RANK", -1)), path

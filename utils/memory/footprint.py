@@ -104,7 +104,7 @@ def _footprint(spec: ModelSpec, dtype: torch.dtype, tokens: int, with_dropout: b
     if not isinstance(model, Classifier):
         failure_of(lambda: traces.extend([_trace(model, count, tokens) for count in (min(len(layers), 2) - 1, 2)]))
     calls = traces[1][1] if traces else []
-    is_language = isinstance(model, LanguageModel)
+    head = model.head if isinstance(model, LanguageModel) else None
     return Footprint(
         parameters=_count(named.values()),
         trainable=_count(trainable),
@@ -116,8 +116,8 @@ def _footprint(spec: ModelSpec, dtype: torch.dtype, tokens: int, with_dropout: b
         largest_tensor=max(map(Tensor.numel, named.values())),
         largest_trainable=max(map(Tensor.numel, trainable), default=0),
         joinable=_count(layer.weight for group in projection_groups(model) for layer in group),
-        vocabulary=model.vocabulary if is_language else 0,
-        trainable_head=_count(p for p in model.head.parameters() if p.requires_grad) if is_language else 0,
+        vocabulary=len(head.weight) if head else 0,
+        trainable_head=_count(p for p in head.parameters() if p.requires_grad) if head else 0,
         kv=len(layers) * size * (calls[0].key[0].numel() + calls[0].value[0].numel() if calls else 2 * width),
         kept_per_layer=(traces[1][0] - traces[0][0]) / tokens if traces else (12 * width + 3 * widest) * size,
         layer_input=width * size,

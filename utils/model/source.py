@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from dschat.utils.errors import UserError, brief
+from dschat.utils.runtime import watchdog
 
 Kind = Literal["language", "value", "linear_classifier", "classifier", "unknown"]
 WEIGHT_FILES = (
@@ -86,10 +87,12 @@ class ModelSource:
         if self.known_shape:
             return None
         try:
-            return Path(hf_hub_download(self.name, filename))
+            with watchdog.patient():
+                return Path(hf_hub_download(self.name, filename))
         except hub_errors.GatedRepoError:
             raise UserError(
-                f"{self.label} is gated. Accept its terms at https://huggingface.co/{self.name}, then run `hf auth login`."
+                f"{self.label} is gated. Accept its terms at "
+                f"https://huggingface.co/{self.name}, then run `hf auth login`."
             ) from None
         except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
             raise UserError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
@@ -9,7 +10,7 @@ from dschat.utils import log
 from dschat.utils.errors import UserError, brief
 from dschat.utils.model.source import ModelSource
 
-Tokenizer = PreTrainedTokenizerBase
+Tokenizer: TypeAlias = PreTrainedTokenizerBase
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "spm.model")
 PROBE = "Two  tokenizers, 12345 ways:\n\t안녕 café."
 

@@ -49,7 +49,7 @@ def skip_reduction(engine: Any) -> None:
 
 @contextmanager
 def without_hooks(model: nn.Module) -> Iterator[None]:
-    """ZeRO-3's hooks make collective calls even on gathered weights, so ranks that decode unequal lengths would hang."""
+    """ZeRO-3's hooks make collective calls even on gathered weights, which would hang ranks of unequal lengths."""
     with ExitStack() as stack:
         for module in model.modules():
             for name in ("_forward_pre_hooks", "_forward_hooks"):

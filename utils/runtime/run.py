@@ -40,8 +40,8 @@ class Progress(Protocol):
 
 
 class Run:
-    def __init__(self, config: RunConfig, stop: StopRequest) -> None:
-        self.config, self._stop = config, stop
+    def __init__(self, config: RunConfig, stop: StopRequest, until_the_end: ExitStack) -> None:
+        self.config, self._stop, self._until_the_end = config, stop, until_the_end
         self.folder = Path(config.output_dir) if config.output_dir else None
         self.records = Records(config)
         self.checkpoint = checkpoints.newest_whole(self.folder) if self.folder and config.resume else None
@@ -55,6 +55,7 @@ class Run:
         if self.folder:
             output_folder.refuse_input_folders(self.folder, workload.outputs.values(), sources.values())
         self._know("command", self.config.command)
+        self._know("the set of models", ", ".join(workload.models))
         self._know("the number of ranks", ranks.count())
         self._know("--dtype", str(ranks.resolve_dtype(self.config.dtype)))
         for name, value in self.config.fixed_values().items():
@@ -89,10 +90,8 @@ class Run:
         self.records.summary["updates"] = total
         self.records.write_summary()
         first = self.step + 1
-        with (
-            self._stop.listening(),
-            tqdm(total=total, initial=self.step, unit="update", disable=ranks.rank() > 0 or None) as bar,
-        ):
+        self._until_the_end.enter_context(self._stop.listening())  # a signal must not cut the final save short
+        with tqdm(total=total, initial=self.step, unit="update", disable=ranks.rank() > 0 or None) as bar:
             while self.step < total:
                 self.step += 1
                 self._seed()
@@ -146,7 +145,8 @@ class Run:
         self.records.add_metrics({"step": self.step, **metrics, **common, **machine.usage()})
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise RunError(
-                f"{MAX_SKIPS_IN_A_ROW} updates in a row had a non-finite loss, reward or gradient, so the run stops and "
+                f"{MAX_SKIPS_IN_A_ROW} updates in a row had a non-finite loss, reward or "
+                "gradient, so the run stops and "
                 "saves no model. Check the rewards, lower the learning rates, or use --dtype bf16 in place of fp16."
             )
 
@@ -197,7 +197,7 @@ def started(config: RunConfig) -> Iterator[Run]:
         ranks.barrier()
         for note in config.notes_on_idle_flags():
             log.say(note)
-        run = Run(config, stop)
+        run = Run(config, stop, stack)
         stack.callback(run.records.close)
         yield run
         run.records.write_summary()

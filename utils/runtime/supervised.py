@@ -46,6 +46,8 @@ class Recipe(ABC):
             choose_eos(self.tokenizer, self.source, config.eos_token, config.added_token)
         elif self.tokenizer is not None:
             add_token(self.tokenizer, config.added_token)
+            if config.eos_token:  # a reward model needs none, and reads an added token as part of the text
+                choose_eos(self.tokenizer, self.source, config.eos_token, None)
         self.record = prompt_record(config, self.source.record)
         self.position = 0
 

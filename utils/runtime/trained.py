@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from dschat.utils import log
 from dschat.utils.config import RunConfig
-from dschat.utils.model.packed import LanguageModel
 from dschat.utils.model.spec import ModelSpec, Tuning
 from dschat.utils.runtime import deepspeed_internals as internals
 from dschat.utils.runtime import optimizers, ranks, watchdog, zero
@@ -37,9 +36,6 @@ class Trained:
         self.optimizer = optimizers.adamw(groups, on_host_of_gpu=offload and torch.cuda.is_available())
         self.schedule, self.updates_applied = optimizers.rate_schedule(config, updates), 0
 
-        if self.stage == 3 and isinstance(module, LanguageModel):
-            for parameter in module.head.parameters():
-                zero.library().zero.register_external_parameter(module, parameter)
         settings = zero.engine_config(self.stage, dtype, offload, total, True, config.grad_accum_dtype)
         # In 16 bits, stage 0 takes a dummy step here, which would apply weight decay and shrink the first update.
         with internals.without_stepping(self.optimizer):

@@ -17,6 +17,7 @@ from dschat.utils.runtime import ranks
 POLL_S = 0.25
 _phase, _last_beat = "start-up", time.monotonic()
 _store: dist.Store | None = None
+_waits: list[None] = []
 _ending = threading.Lock()
 
 
@@ -29,6 +30,17 @@ def enter(phase: str) -> None:
     global _phase
     _phase = phase
     beat()
+
+
+@contextmanager
+def patient() -> Iterator[None]:
+    """For a download, which may take any time and has time-outs of its own."""
+    _waits.append(None)
+    try:
+        yield
+    finally:
+        beat()
+        _waits.pop()
 
 
 @contextmanager
@@ -52,7 +64,7 @@ def watching(stall_timeout: float) -> Iterator[None]:
 
 def _watch(stall_timeout: float, done: threading.Event) -> None:
     while not done.wait(POLL_S):
-        if time.monotonic() - _last_beat > stall_timeout:
+        if not _waits and time.monotonic() - _last_beat > stall_timeout:
             _end_job(
                 f"{ERROR_PREFIX}No progress for {stall_timeout:g} s (--stall_timeout) in the phase: {_phase}.", 1, True
             )

@@ -1,5 +1,6 @@
 """DeepSpeed's configuration, and sharding and gathering under ZeRO-3."""
 
+import atexit
 import gc
 import logging
 import warnings
@@ -14,8 +15,9 @@ from torch import Tensor, nn
 
 from dschat.utils.errors import UserError
 from dschat.utils.model.loading import place_buffers, place_tensor
+from dschat.utils.model.packed import LanguageModel
 from dschat.utils.runtime import deepspeed_internals as internals
-from dschat.utils.runtime import ranks
+from dschat.utils.runtime import ranks, watchdog
 
 BUCKET_ELEMENTS = 50_000_000
 GROUP_ELEMENTS = 100_000_000  # per rank; an optimizer step makes an fp32 copy of one group's gradients at a time
@@ -30,6 +32,7 @@ def library() -> Any:
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
     gc.freeze()  # building an engine collects garbage many times, and need not walk the libraries for it
+    atexit.register(gc.unfreeze)
     return deepspeed
 
 
@@ -106,7 +109,11 @@ def shard(model: nn.Module, dtype: torch.dtype, offload: bool) -> None:
             for parameter in whole:
                 place_tensor(parameter, dtype, ranks.device())
             library().zero.Init(module=module, config_dict_or_path=config, dtype=dtype)
+        watchdog.beat()
     place_buffers(model, ranks.device())
+    if isinstance(model, LanguageModel):  # it reads the head's weights without calling the head
+        for parameter in model.head.parameters():
+            library().zero.register_external_parameter(model, parameter)
 
 
 def gathered(parameters: list[nn.Parameter], modify: bool = False) -> AbstractContextManager[Any]:
