@@ -23,13 +23,18 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def actor(store):
-    """It stops early often enough to give answers of unequal length."""
+def favour_eos():
+    """An edit that makes a GPT-NeoX stop early often enough to give answers of unequal length."""
 
-    def favour_eos(model):
+    def edit(model):
         model.base_model.final_layer_norm.bias.fill_(0.3)
         model.get_output_embeddings().weight[0] += 0.45
 
+    return edit
+
+
+@pytest.fixture(scope="session")
+def actor(store, favour_eos):
     return tiny.language_model(store / "actor", edit=favour_eos)
 
 

@@ -124,7 +124,7 @@ def test_driver_takes_the_old_flags_and_hands_each_other_flag_to_the_steps_that_
 
 def test_driver_runs_real_launchers_and_stops_at_the_first_failing_step_with_its_error(tmp_path, actor, common):
     tiny.write_jsonl(
-        tmp_path / "no pairs.jsonl", [{"prompt": row["prompt"], "answer": row["chosen"]} for row in tiny.pairs(20)]
+        tmp_path / "no pairs.jsonl", [{"prompt": row["prompt"], "answer": row["chosen"]} for row in tiny.pairs(60)]
     )
     flags = tiny.argv(data_path="no pairs.jsonl", max_prompt_seq_len=16, max_answer_seq_len=8, data_output_path="cache")
     result = tiny.shell(

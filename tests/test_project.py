@@ -13,7 +13,7 @@ from dschat.utils.packages import require
 
 
 def test_a_wheel_installs_one_name_and_runs_the_demo_outside_the_checkout(tmp_path, actor, reward):
-    ignored = shutil.ignore_patterns(".*", "build", "output*", "tests", "*.egg-info", "__pycache__")
+    ignored = shutil.ignore_patterns(".*", "build", "output", "tests", "*.egg-info", "__pycache__")
     source = shutil.copytree(tiny.ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
     built = tiny.shell(
         sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source

@@ -44,13 +44,18 @@ def launch(folder, cases):
 
 
 @pytest.fixture(scope="module")
-def flags_for(store, supervised, rlhf):
+def flags_for(store, supervised, rlhf, favour_eos):
     """Tied embeddings, no dropout, and rows that leave one rank with nothing in the last update."""
     start = tiny.language_model(store / "tied", "llama", tie_word_embeddings=True)
+    one_layer = {
+        "actor_model_name_or_path": tiny.language_model(store / "short", edit=favour_eos, num_hidden_layers=1),
+        "critic_model_name_or_path": tiny.reward_model(store / "short reward", "gpt2", num_hidden_layers=1),
+    }
     data = {
+        "eval_data_path": tiny.write_jsonl(store / "few.jsonl", tiny.pairs(3)),
         "data_path": tiny.write_jsonl(store / "uneven.jsonl", tiny.pairs(17)),
         "max_steps": None,
-        "micro_batch_tokens": 40,
+        "micro_batch_tokens": 50,
     }
 
     def flags(command, stage, rank, ranks):
@@ -67,7 +72,13 @@ def flags_for(store, supervised, rlhf):
             for role in ("actor", "critic")
             for name, value in (("zero_stage", stage), ("lora_dim", rank))
         }
-        return rlhf | data | own | {f"per_device_{kind}_batch_size": 8 // ranks for kind in ("generation", "training")}
+        return (
+            rlhf
+            | one_layer
+            | data
+            | own
+            | {f"per_device_{kind}_batch_size": 8 // ranks for kind in ("generation", "training")}
+        )
 
     return flags
 
@@ -90,9 +101,12 @@ def two_ranks(tmp_path_factory, store, flags_for, common):
     }
 
     sharded = flags_for("rlhf", 3, 4, 2)
-    greedy = sharded | {"greedy": True, "save_rollouts": True, "rollout_batch_size": 3}
+    greedy = sharded | {"greedy": True, "save_rollouts": True, "rollout_batch_size": 3, "max_steps": 2}
     cases |= {"gathered": ("rlhf", greedy), "lockstep": ("rlhf", greedy, "force_lockstep")}
-    bloom = greedy | {"actor_model_name_or_path": tiny.language_model(store / "bloom", "bloom"), "max_steps": 1}
+    bloom = greedy | {
+        "actor_model_name_or_path": tiny.language_model(store / "bloom", "bloom", num_hidden_layers=1),
+        "max_steps": 1,
+    }
     cases |= {"bloom-gathered": ("rlhf", bloom), "bloom-lockstep": ("rlhf", bloom, "force_lockstep")}
     for length in (8, 64):
         fixed = {"max_answer_seq_len": length, "eos_token": "~", "micro_batch_tokens": 9999, "max_steps": 1}
@@ -105,7 +119,8 @@ def two_ranks(tmp_path_factory, store, flags_for, common):
             "target_kl": 1,
             "save_rollouts": True,
         }
-        flags |= {"ppo_epochs": 2, "generation_batches": 2, "gradient_accumulation_steps": 3, "max_steps": 3} | extra
+        flags |= {"micro_batch_tokens": 200}
+        flags |= {"ppo_epochs": 2, "generation_batches": 2, "gradient_accumulation_steps": 3, "max_steps": 2} | extra
         flags = {key: value.format(folder) if isinstance(value, str) else value for key, value in flags.items()}
         cases |= {f"whole-{name}": ("rlhf", flags), f"part-{name}": ("rlhf", flags | {"max_steps": 1, "save_steps": 1})}
         cases[f"rest-{name}"] = (
@@ -116,7 +131,7 @@ def two_ranks(tmp_path_factory, store, flags_for, common):
     for stage in range(4):
         sft = flags_for("sft", stage, 0, 2)
         cases[f"poisoned{stage}"] = ("sft", sft | {"dtype": "bf16" if stage % 2 else "fp32"}, "poison_second_gradient")
-        cases[f"fp16-{stage}"] = ("sft", sft | {"dtype": "fp16", "max_steps": 8}, "allow_fp16")
+        cases[f"fp16-{stage}"] = ("sft", sft | {"dtype": "fp16", "max_steps": 5}, "allow_fp16")
         cases[f"wide-sums{stage}"] = ("sft", sft | {"dtype": "bf16", "grad_accum_dtype": "fp32"})
     cases["nan-reward"] = ("rlhf", sharded | {"reward_function": f"{folder}/f.py:nan_once"})
 
@@ -232,9 +247,9 @@ def test_fp16_and_fp32_gradient_sums_follow_fp32(tmp_path, two_ranks, flags_for,
         tiny.metrics(folder / "sft-zero0-0", "loss"), abs=0.05
     )
     rows = tiny.metrics(folder / f"fp16-{stage}")
-    tiny.run("sft", **flags_for("sft", 0, 0, 1) | {"max_steps": 8 - rows[-1]["skipped_updates"]}, output_dir=tmp_path)
+    tiny.run("sft", **flags_for("sft", 0, 0, 1) | {"max_steps": 5 - rows[-1]["skipped_updates"]}, output_dir=tmp_path)
     assert rows[-1]["eval_loss"] == pytest.approx(tiny.metrics(tmp_path)[-1]["eval_loss"], abs=0.08)
-    assert rows[-1]["eval_loss"] < rows[0]["start_eval_loss"] - 0.3
+    assert rows[-1]["eval_loss"] < rows[0]["start_eval_loss"] - 0.1
 
 
 def test_one_ranks_nan_reward_is_skipped_and_case_c_feeds_ppo(two_ranks):

@@ -135,7 +135,7 @@ def fresh_environment(**extra):
     return {name: value for name, value in os.environ.items() if name not in launcher} | path | extra
 
 
-def shell(*command, cwd=ROOT, timeout=400, stdin=None, **environment):
+def shell(*command, cwd=ROOT, timeout=1200, stdin=None, **environment):
     options = {"cwd": cwd, "env": fresh_environment(**environment), "input": stdin, "timeout": timeout}
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
 

@@ -15,7 +15,6 @@ FLAGS=(
   --data_split 2,4,4
   --max_seq_len 512
   --per_device_train_batch_size 8 --per_device_eval_batch_size 8 --gradient_accumulation_steps 1
-  --learning_rate 9.65e-6 --weight_decay 0.
   --num_train_epochs 16 --lr_scheduler_type cosine --num_warmup_steps 0 --seed 1234
   --zero_stage "$ZERO_STAGE"
   --deepspeed
@@ -23,7 +22,8 @@ FLAGS=(
 )
 [[ $OFFLOAD != true ]] || FLAGS+=(--offload)
 [[ $LORA != true ]] || FLAGS+=(--lora_dim 128 --lora_module_name decoder.layers. --only_optimize_lora)
-[[ $LORA == true ]] || FLAGS+=(--lora_dim 0)
+[[ $LORA != true ]] || FLAGS+=(--learning_rate 1e-3 --weight_decay 0.1)
+[[ $LORA == true ]] || FLAGS+=(--lora_dim 0 --learning_rate 9.65e-6 --weight_decay 0.)
 
 [[ -z $DRY_RUN ]] || exec python3 ../../dschat.py plan sft --gpus 8 "${FLAGS[@]}" "$@"
 mkdir -p "$OUTPUT"
