@@ -139,7 +139,7 @@ def measure(folder: Path, command: str, ranks: int, actor: str, reward: str | No
     output = folder / "output"
     argv += ["--output_dir", str(output), "--data_output_path", str(folder / "cache")]
     subprocess.run(
-        [*launcher, __file__, "--run", command, *argv],
+        [*launcher, __file__, "worker", command, *argv],
         env=environment,
         check=True,
         stdout=subprocess.DEVNULL,
@@ -170,6 +170,6 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--run"]:
+    if sys.argv[1:2] == ["worker"]:
         run_with_grown_adapters(sys.argv[2], sys.argv[3:])
     sys.exit(main())

@@ -12,4 +12,4 @@ rm -rf build/typing && mkdir -p build/typing/dschat
 ln -s "$PWD"/training/* "$PWD/utils" build/typing/dschat
 rm build/typing/dschat/step2_reward_model_finetuning
 (cd build/typing && mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p dschat)
-exec pytest -q -n 2 --dist loadgroup -m "not gpu"
+CUDA_VISIBLE_DEVICES= exec pytest -q -n 2 --dist loadgroup -m "not gpu"

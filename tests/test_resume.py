@@ -86,6 +86,7 @@ def test_bad_output_folders_are_refused_at_the_start(tmp_path, supervised, actor
     for folder, message in ((tmp_path / "file/below", "cannot be written"), (actor, "would overwrite the input")):
         with pytest.raises(UserError, match=message):
             tiny.run("sft", **supervised, output_dir=folder)
+    assert not Path(actor, ".lock").exists()
     tiny.run("sft", **supervised)
     assert "Warning: There is no --output_dir" in capsys.readouterr().out
 

@@ -50,7 +50,10 @@ def run_module(name: str, argv: Sequence[str]) -> NoReturn:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     try:
         require_dependencies()
-        sys.exit(importlib.import_module(name).main(argv))
+        status = importlib.import_module(name).main(argv)
+        if ranks := sys.modules.get("dschat.utils.runtime.ranks"):
+            ranks.leave_job()
+        sys.exit(status)
     except RunError as error:
         status, message = error.exit_status, f"{ERROR_PREFIX}{error}"
     except KeyboardInterrupt:

@@ -69,7 +69,6 @@ def count(workload: Workload) -> dict[str, str]:
         "Host reads in a decode step": str(steps[1]["_local_scalar_dense"]),
         "TFLOP of the actor's products in training, counted": (
             f"{training.get_total_flops() * workload.sequences / 1e12:.0f}"
-            f"{training.get_total_flops() * workload.sequences / 1e12:.0f}"
         ),
         "TFLOP of the floor: prefill, reference, reward, actor, critic": ", ".join(
             f"{f / 1e12:.0f}" for f in flops.values()

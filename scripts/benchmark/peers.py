@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import datasets
 import peft
@@ -109,10 +111,13 @@ def plain_loop(workload: Workload, files: Files, updates: int) -> Timings:
         yield {"rollout_s": rollout, "score_s": score, "train_s": train + now() - marks[-1]}
 
 
+@patch.dict(os.environ)
 def trl_ppo(workload: Workload, files: Files, updates: int, rollout_batch: int, train_batch: int) -> Timings:
     """With no gradient checkpointing, one PPO epoch, one optimizer step for each update, and no sample printing."""
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # left by our own run; accelerate would wrap TRL in DDP
+        os.environ.pop(name, None)
     tokenizer, marks = _tokenizer(files), list[float]()
     texts = [json.loads(line)["prompt"] for line in Path(files.prompts).read_text().splitlines()]
     data = datasets.Dataset.from_dict({"input_ids": tokenizer(texts)["input_ids"]})

@@ -26,6 +26,7 @@ from dschat.step2_reward_model.main import main as reward
 from dschat.step3_rlhf_finetuning.main import main as rlhf
 from dschat.utils.errors import brief
 from dschat.utils.memory.machine import GIB, peak_host_bytes
+from dschat.utils.runtime import zero
 
 ON_GPU = DEVICE.type == "cuda"
 CAP_GIB = 79
@@ -91,7 +92,7 @@ def table(title: str) -> None:
 
 
 def ratio(name: str, theirs: dict[str, float], ours: dict[str, float], key: str = "update_s") -> str:
-    return f"{theirs[key] / ours[key]:.2f}x {name}" if theirs and ours else f"no ratio to {name}"
+    return f"{theirs[key] / ours[key]:.2f}x {name}" if theirs and ours else f"not compared with {name}"
 
 
 def compare_ppo(name: str, folder: Path, rates: tuple[float, float], args: argparse.Namespace) -> None:
@@ -189,6 +190,8 @@ def main() -> None:
     if ON_GPU:
         torch.backends.cuda.enable_cudnn_sdp(False)  # for the peers too: it stalls on every new length
         torch.cuda.set_per_process_memory_fraction(min(1.0, (CAP_GIB - 1) * GIB / torch.cuda.mem_get_info()[1]))
+    with redirect_stdout(sys.stderr):
+        zero.library()  # it logs on import
     rates = device_rates()
     device = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads"
     print(f"{device}, torch {torch.__version__}: {rates[0] / 1e12:.3g} TFLOP/s, {rates[1] / 1e9:.4g} GB/s")

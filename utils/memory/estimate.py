@@ -132,7 +132,8 @@ class Estimator:
             self._add("EMA", whole * 4 / self.machine.ranks ** (stage == 3), on_host=spec.offload)
 
     def _accumulates(self, chunks: Chunks) -> bool:
-        return self.workload.update_tokens > max(chunks.micro_batch_tokens, self.workload.item_tokens)
+        has_text = bool(getattr(self.config, "unsupervised_dataset_name", None))
+        return has_text or self.workload.update_tokens > max(chunks.micro_batch_tokens, self.workload.item_tokens)
 
     def _frozen_state(self, spec: ModelSpec) -> None:
         main = self.workload.main
@@ -171,7 +172,12 @@ class Estimator:
             scores = 0 if self.machine.has_cuda else model.attention_dropout_heads * load.sequence_tokens * 12
             layer = model.kept_per_layer + scores
             kept = (model.layers - recomputed) * layer + (recomputed + 3) * model.layer_input
-            self._add("activations", tokens * kept, TRAINING)
+            # In a lone micro-batch, gradients appear only as activations go. Half, in case uneven rows make it two.
+            spec, is_lone = load.models[role], not self._accumulates(chunks)
+            overlaps = is_lone and spec.zero_stage < 2 and not spec.offload
+            self._add(
+                "activations", tokens * kept - overlaps * min(tokens * kept / 2, model.trainable * self.size), TRAINING
+            )
             backward = tokens * (model.working + layer * (recomputed == model.layers))
             transients += [self._head_bytes(model, read) + model.trainable_head * self.size, backward]
         self._add("activations", max(transients), TRAINING)

@@ -69,9 +69,8 @@ def verdict(plan: Plan) -> str:
         ("host RAM", f"per node of {machine.ranks_per_node} rank(s)", plan.estimate.host, machine.host_bytes),
     ]
     if plan.fits:
-        return (
-            f"It fits: {plan.gpu_peak / GIB:.1f} GiB per GPU, and {plan.host_peak / GIB:.1f} GiB of host RAM per node."
-        )
+        per_gpu = f"{plan.gpu_peak / GIB:.1f} GiB per GPU, and " * machine.has_cuda
+        return f"It fits: {per_gpu}{plan.host_peak / GIB:.1f} GiB of host RAM per node."
     lines = []
     for name, per, table, limit in memories:
         phase, peak = Estimate.peak(table)

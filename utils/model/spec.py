@@ -60,7 +60,8 @@ class ModelSpec:
         if four_bit := config.load_in_4bit and not is_critic:
             if stage == 3:
                 raise UserError(f"--load_in_4bit does not work with --{prefix}zero_stage 3. Use stage 0, 1 or 2.")
-            require(["bitsandbytes>=0.50"], "--load_in_4bit")
+            if not source.planning:
+                require(["bitsandbytes>=0.50"], "--load_in_4bit")
         tuning = Tuning(
             prefix, rate, decay, rank, scope, config.lora_alpha, lora_rate, config.only_optimize_lora and rank > 0
         )

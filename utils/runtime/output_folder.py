@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from dschat.utils import log
 from dschat.utils.errors import UserError
 from dschat.utils.model.source import ModelSource
 from dschat.utils.runtime.checkpoints import list_checkpoints
@@ -31,6 +32,8 @@ def claimed(folder: Path, resume: bool) -> Iterator[None]:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise UserError(f"--output_dir {folder} is in use by a run that is still going.") from None
+        except OSError:
+            log.warn(f"The file system of {folder} has no locks, so nothing keeps a second run out of it.")
         if not resume and list_checkpoints(folder):
             raise UserError(
                 f"--output_dir {folder} holds the checkpoints of an earlier run. Pass --resume to continue it, "

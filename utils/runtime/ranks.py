@@ -96,3 +96,8 @@ def seconds_since(start: float) -> float:
 
 def barrier() -> None:
     maximum(0)
+
+
+def leave_job() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

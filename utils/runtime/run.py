@@ -44,7 +44,7 @@ class Run:
         self.config, self._stop, self._until_the_end = config, stop, until_the_end
         self.folder = Path(config.output_dir) if config.output_dir else None
         self.records = Records(config)
-        self.checkpoint = checkpoints.newest_whole(self.folder) if self.folder and config.resume else None
+        self.checkpoint: checkpoints.Checkpoint | None = None
         self.step = self.skipped = self._skips_in_a_row = 0
         self._identity: dict[str, Any] = {}
 
@@ -54,6 +54,10 @@ class Run:
         sources = {spec.source.flag: spec.source for spec in workload.models.values()}
         if self.folder:
             output_folder.refuse_input_folders(self.folder, workload.outputs.values(), sources.values())
+            if ranks.rank() == 0:
+                self._until_the_end.enter_context(output_folder.claimed(self.folder, self.config.resume))
+            ranks.barrier()
+            self.checkpoint = checkpoints.newest_whole(self.folder) if self.config.resume else None
         self._know("command", self.config.command)
         self._know("the set of models", ", ".join(workload.models))
         self._know("the number of ranks", ranks.count())
@@ -192,9 +196,6 @@ def started(config: RunConfig) -> Iterator[Run]:
     with watchdog.watching(config.stall_timeout), ExitStack() as stack:
         if not config.output_dir:
             log.warn("There is no --output_dir, so no model, metrics or checkpoints will be saved.")
-        elif ranks.rank() == 0:
-            stack.enter_context(output_folder.claimed(Path(config.output_dir), config.resume))
-        ranks.barrier()
         for note in config.notes_on_idle_flags():
             log.say(note)
         run = Run(config, stop, stack)
