@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Teaches a small chat model to give the sum and nothing else, from chat rows and a checkable reward, with no critic.
+# Teaches a small chat model to end on the right sum, from chat rows and a checkable reward, with no critic.
 #   bash examples/run_arithmetic.sh [flags for step 3]
 set -e
 cd "$(dirname "$0")/.."

@@ -21,7 +21,7 @@ FLAGS = """
     --actor_model_name_or_path distilbert/distilgpt2
     --critic_model_name_or_path distilbert/distilbert-base-uncased-finetuned-sst-2-english
     --output_dir output/demo --data_split 0,0,1 --max_prompt_seq_len 16 --max_answer_seq_len 16 --missing_eos_penalty 0
-    --per_device_generation_batch_size 16 --per_device_training_batch_size 16 --max_steps 28 --eval_prompts 64
+    --per_device_generation_batch_size 16 --per_device_training_batch_size 16 --max_steps 24 --eval_prompts 64
     --actor_lora_dim 16 --lora_alpha 16 --only_optimize_lora --actor_lora_learning_rate 3e-4
     --lr_scheduler_type constant --num_warmup_steps 0 --whiten_advantages --kl_ctl 0.3
     --clip_reward_value 10 --save_rollouts

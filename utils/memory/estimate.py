@@ -151,11 +151,11 @@ class Estimator:
             self._add(spec.role, own * (spec.offload and self.machine.has_cuda), LOAD, SCORING)
 
     def _head_bytes(self, model: Footprint, tokens: float) -> float:
-        """One slice of logits with two fp32 results, or on the plain path all of them."""
+        """One slice of logits, its fp32 copy if it is in 16 bits, and two fp32 results."""
         if not model.vocabulary:
             return 0
         rows = min(tokens, slice_tokens(model.vocabulary, self.machine.has_cuda))
-        return rows * model.vocabulary * (self.size + 8)
+        return rows * model.vocabulary * (self.size + 8 + 4 * (self.size < 4))
 
     def _passes(self, chunks: Chunks) -> None:
         load = self.workload
