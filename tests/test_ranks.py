@@ -176,34 +176,43 @@ RESUMED = {
 }
 
 
-def assert_like_one_rank(tmp_path, two, command, flags):
-    tiny.run(command, **flags, output_dir=tmp_path / "one")
-    frozen = dict.fromkeys(("learning_rate", "lora_learning_rate"), 0)
-    if command == "rlhf":
-        frozen = {f"{role}_{name}": 0 for role in ("actor", "critic") for name in frozen}
-    tiny.run(command, **flags | frozen | {"max_steps": 1}, output_dir=tmp_path / "start")
-    for below in ["actor", "critic"][: 1 + bool(flags["critic_model_name_or_path"])] if command == "rlhf" else [""]:
-        tiny.assert_same_training(tmp_path / "one" / below, two / below, tmp_path / "start" / below)
-    name = "reward" if command == "rlhf" else "loss"
-    assert tiny.metrics(two, name) == pytest.approx(tiny.metrics(tmp_path / "one", name), abs=1e-3)
+@pytest.fixture(scope="module")
+def assert_like_one_rank(tmp_path_factory):
+    folders = {}
+
+    def one_rank(command, flags):
+        """Many settings are compared with the same run."""
+        if (key := repr((command, flags))) not in folders:
+            folders[key] = tmp_path_factory.mktemp("one")
+            tiny.run(command, **flags, output_dir=folders[key])
+        return folders[key]
+
+    def check(two, command, flags):
+        prefixes = ("actor_", "critic_") if command == "rlhf" else ("",)
+        frozen = {prefix + name: 0 for prefix in prefixes for name in ("learning_rate", "lora_learning_rate")}
+        one, start = one_rank(command, flags), one_rank(command, flags | frozen | {"max_steps": 1})
+        for below in ["actor", "critic"][: 1 + bool(flags["critic_model_name_or_path"])] if command == "rlhf" else [""]:
+            tiny.assert_same_training(one / below, two / below, start / below)
+        name = "reward" if command == "rlhf" else "loss"
+        assert tiny.metrics(two, name) == pytest.approx(tiny.metrics(one, name), abs=1e-3)
+
+    return check
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("command", ["sft", "reward", "rlhf"])
-def test_two_ranks_train_like_one(tmp_path, two_ranks, flags_for, command, setting):
-    assert_like_one_rank(
-        tmp_path, two_ranks[0] / f"{command}-{setting}", command, flags_for(command, 0, SETTINGS[setting][1], 1)
-    )
+def test_two_ranks_train_like_one(assert_like_one_rank, two_ranks, flags_for, command, setting):
+    assert_like_one_rank(two_ranks[0] / f"{command}-{setting}", command, flags_for(command, 0, SETTINGS[setting][1], 1))
 
 
 @pytest.mark.parametrize("name", variants(""))
-def test_sharded_variants_train_like_one_rank(tmp_path, two_ranks, flags_for, name):
+def test_sharded_variants_train_like_one_rank(assert_like_one_rank, two_ranks, flags_for, name):
     command, extra = variants(two_ranks[0])[name]
-    assert_like_one_rank(tmp_path, two_ranks[0] / name, command, flags_for(command, 0, 4, 1) | extra)
+    assert_like_one_rank(two_ranks[0] / name, command, flags_for(command, 0, 4, 1) | extra)
 
 
-def test_zero3_on_one_rank_unfuses_its_own_shard_exactly(tmp_path, two_ranks, flags_for):
-    assert_like_one_rank(tmp_path, two_ranks[0] / "rlhf-zero0-4", "rlhf", flags_for("rlhf", 3, 4, 1))
+def test_zero3_on_one_rank_unfuses_its_own_shard_exactly(assert_like_one_rank, two_ranks, flags_for):
+    assert_like_one_rank(two_ranks[0] / "rlhf-zero0-4", "rlhf", flags_for("rlhf", 3, 4, 1))
 
 
 def test_gathers_do_not_grow_with_the_answer_and_lockstep_gives_the_same_tokens(two_ranks):

@@ -59,6 +59,11 @@ def _numbered(name: str, rows: Any) -> Rows:
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
+def _with_columns(example: Example, row: Any) -> Example:
+    columns = {name: value for name, value in row.items() if name != "prompt"} if isinstance(row, dict) else {}
+    return replace(example, columns=columns)
+
+
 def find_tables(
     name: str,
     encoding: str,
@@ -148,7 +153,7 @@ class SourceReader:
         for table in tables:
             for place, row in table():
                 try:
-                    yield place, named.example(row)
+                    yield place, _with_columns(named.example(row), row)
                 except KeyError as error:
                     raise UserError(f"{place} lacks the field {error}, which {name} has.") from None
                 except (TypeError, ValueError) as error:
@@ -171,8 +176,7 @@ class SourceReader:
                 texts = [call(place, getattr(dataset, method), row) for method in methods]
                 if wrong := [m for m, text in zip(methods, texts, strict=True) if not isinstance(text, str | None)]:
                     raise UserError(f"{place}: {wrong[0]} must return text or None.")
-                others = {key: value for key, value in row.items() if key != "prompt"} if isinstance(row, dict) else {}
-                yield place, replace(Example(*texts), columns=others)
+                yield place, _with_columns(Example(*texts), row)
 
         dataset = call(
             name, cls, self.flags.data_output_path, self.flags.seed, int(os.environ.get("LOCAL_RANK", -1)), path
