@@ -83,19 +83,19 @@ def many_rollouts(folder: Path) -> None:
     (folder / "f.py").write_text("def reward(answers): return [answer.count('1') for answer in answers]")
     for prompts in (13, 128):
         flags = (
-            f"--reward_function {folder}/f.py:reward --advantage_estimator grpo --samples_per_prompt 4 --max_steps 10"
+            f"--reward_function {folder}/f.py:reward --advantage_estimator grpo --samples_per_prompt 4 --max_steps 40"
         )
         flags += (
             f" --per_device_generation_batch_size {prompts} --per_device_training_batch_size "
             f"{4 * prompts} --actor_zero_stage 1"
         )
         assert ppo(folder, "out", flags, TWO_RANKS).wait() == 0
-        sizes, seconds = metrics(folder / "out", "host_rss_gib"), sorted(metrics(folder / "out", "update_s"))[5]
+        sizes, seconds = metrics(folder / "out", "host_rss_gib"), sorted(metrics(folder / "out", "update_s"))[20]
         print(
-            f"{8 * prompts} rollouts: {seconds:.2f} s an update; {sizes[1]:.3f} GiB a rank at "
-            f"update 2, {sizes[-1]:.3f} at 10."
+            f"{8 * prompts} rollouts: {seconds:.2f} s an update; {sizes[19]:.3f} GiB a rank at "
+            f"update 20, {sizes[-1]:.3f} at 40."
         )
-        assert sizes[-1] < 1.02 * sizes[1]
+        assert sizes[-1] < 1.02 * sizes[19]
 
 
 def load_on_rank(model: str) -> None:
