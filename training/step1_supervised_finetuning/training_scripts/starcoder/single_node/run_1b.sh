@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Step 1 with bigcode/starcoderbase-1b, on one node. Run it from training/step1_supervised_finetuning:
 #   bash training_scripts/starcoder/single_node/run_1b.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
-# Planned peak: 20 of 79 GiB per GPU, and 26 GiB of host RAM per node (estimates).
+# Planned peak: 18 of 79 GiB per GPU, and 26 GiB of host RAM per node (estimates).
 set -e
 given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
 OUTPUT=${given[0]:-./output}
