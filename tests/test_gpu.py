@@ -86,7 +86,12 @@ def test_unfusing_restores_every_bit(model):
         {"grad_accum_dtype": "fp32", "micro_batch_tokens": 64},
         {"compile_layers": True},
         {"load_in_4bit": True},
-        {"advantage_estimator": "grpo", "samples_per_prompt": 4, "stop_strings": "the"},
+        {
+            "advantage_estimator": "grpo",
+            "samples_per_prompt": 4,
+            "per_device_generation_batch_size": 2,
+            "stop_strings": "the",
+        },
     ],
     ids=str,
 )
