@@ -49,11 +49,12 @@ GPU_SETTINGS = {
         f"{PPO.format(1024, 1024, 16)} --actor_lora_dim 128 --gpu_memory_gib 79",
     ),
 }
-# The first three were used to fit the plan's constants; the others were not.
+# The first four were used to fit the plan's constants; the others were not.
 CPU_SETTINGS = {
     "fit: sft": ("sft", 1, "llama", None, TEXT.format(128, 4)),
     "fit: sft zero2": ("sft", 2, "llama", None, f"{TEXT.format(64, 4)} --zero_stage 2 --micro_batch_tokens 128"),
     "fit: sft zero3": ("sft", 2, "llama", None, f"{TEXT.format(64, 4)} --zero_stage 3 --micro_batch_tokens 128"),
+    "fit: whole logits": ("sft", 1, "gemma2", None, f"{TEXT.format(256, 2)} --lora_dim 16 --only_optimize_lora"),
     "sft lora long": ("sft", 1, "gpt_neox", None, f"{TEXT.format(768, 2)} --lora_dim 16 --only_optimize_lora"),
     "sft recomputed": ("sft", 1, "starcoder2", None, f"{TEXT.format(512, 2)} --lora_dim 16 --recompute_layers 8"),
     "sft zero1": (
@@ -68,6 +69,8 @@ CPU_SETTINGS = {
     "reward zero3": ("reward", 2, "gpt_neox", None, f"{TEXT.format(64, 2)} --zero_stage 3"),
     "dpo": ("dpo", 1, "gpt_neox", None, f"{TEXT.format(128, 2)} --micro_batch_tokens 256"),
     "dpo lora zero2": ("dpo", 2, "opt", None, f"{TEXT.format(128, 2)} --lora_dim 64 --zero_stage 2"),
+    "dpo whole logits": ("dpo", 1, "gemma2", None, f"{TEXT.format(192, 2)} --lora_dim 16"),
+    "sft padded": ("sft", 1, "bloom", None, f"{TEXT.format(768, 2)} --lora_dim 16 --only_optimize_lora"),
     "ppo": ("rlhf", 1, "opt", "opt", f"{PPO.format(96, 16, 4)} --micro_batch_tokens 224"),
     "ppo lora ema": ("rlhf", 1, "gpt_neox", "gpt2", f"{PPO.format(240, 16, 3)} --actor_lora_dim 16 --enable_ema"),
     "ppo zero3": (
@@ -96,12 +99,13 @@ SMALL_FAMILIES = {
     "llama": {"intermediate_size": 2560, "num_key_value_heads": 4, "head_dim": 64},
     "starcoder2": {"intermediate_size": 3072, "num_key_value_heads": 2},
     "gpt_neox": {"intermediate_size": 3072},
+    "gemma2": {"intermediate_size": 2560, "num_key_value_heads": 4, "head_dim": 64, "vocab_size": 65536},
     "opt": {"ffn_dim": 3072, "word_embed_proj_dim": 768},
 }
 
 
 def shape(name: str) -> Any:
-    return config_of(name) if torch.cuda.is_available() else config_of(name, **SMALL, **SMALL_FAMILIES.get(name, {}))
+    return config_of(name) if torch.cuda.is_available() else config_of(name, **SMALL | SMALL_FAMILIES.get(name, {}))
 
 
 def run_with_grown_adapters(command: str, argv: list[str]) -> None:

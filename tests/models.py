@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import tiny
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from dschat.utils.memory.chunks import Chunks
 from dschat.utils.model.checks import check_training_paths, short_copy
@@ -13,6 +14,19 @@ from dschat.utils.model.spec import ModelSpec, Tuning
 from dschat.utils.rollout.checks import check_decoding
 from dschat.utils.rollout.decoder import Decoder
 from dschat.utils.rollout.sampler import Request, Sampling
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest_new = [], 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.names.append(function.__name__.partition(".")[0])
+        if isinstance(result, torch.Tensor) and not function.is_view and not function._schema.is_mutable:
+            self.largest_new = max(self.largest_new, result.nbytes)
+        return result
 
 
 def load(folder, dtype=torch.float32, device=tiny.CPU, **tuning):

@@ -1,7 +1,5 @@
 """Every CUDA path against its plain twin, with no downloads: bash scripts/test.sh -m gpu"""
 
-from dataclasses import replace
-
 import kernel_cases
 import models
 import pytest
@@ -10,7 +8,9 @@ import torch
 
 from dschat.utils import log
 from dschat.utils.data.packing import Pack
+from dschat.utils.model.families import family_of
 from dschat.utils.model.fusing import fused
+from dschat.utils.model.packed import Paths
 from dschat.utils.rollout.sampler import Sampling
 
 pytestmark = pytest.mark.gpu
@@ -35,6 +35,7 @@ def model(request, tmp_path):
     family, changes = SHAPES[request.param]
     loaded = models.load(tiny.language_model(tmp_path, family, **changes), torch.bfloat16, CUDA, lora_dim=8)
     assert (loaded.paths.packing, loaded.paths.decoding) == ("varlen", "graph"), log.warnings
+    assert loaded.paths.rotary_kernel == family_of(loaded.model).rotary, log.warnings
     models.move_adapters(loaded, 0.02)
     return loaded
 
@@ -46,6 +47,12 @@ def test_kernel(shape, splits, dtype):
     kernel_cases.compare(*shape, splits, dtype, CUDA)
 
 
+@pytest.mark.parametrize("shape", kernel_cases.ROTARY_SHAPES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rotary_kernel(shape, dtype):
+    kernel_cases.compare_rotary(*shape, dtype, CUDA)
+
+
 def test_graphs_decode_what_the_plain_forward_gives_while_rows_finish(model):
     prompts = models.texts([1 + row % 40 for row in range(160)])
     answers = models.answer(model, prompts, Sampling(128, tuple(range(8))), rollout_rows=160, join_projections=True)
@@ -55,10 +62,10 @@ def test_graphs_decode_what_the_plain_forward_gives_while_rows_finish(model):
         assert (torch.from_numpy(answer.logprobs) - wanted).abs().mean() < 0.05
 
 
-def test_flash_attention_over_packs_with_gradients(model):
+def test_flash_attention_and_rotary_over_packs_with_gradients(model):
     pack, results = Pack.predicting(models.texts((2, 130, 77)), [1] * 3, CUDA), []
-    for packing in ("varlen", "each"):
-        model.paths = replace(model.paths, packing=packing)
+    for paths in (model.paths, Paths("each", sliced_head=True)):
+        model.paths = paths
         logprobs = model(pack).logprobs
         results.append(
             (logprobs.detach(), torch.cat([g.flatten() for g in models.gradients(model, logprobs.sum()).values()]))

@@ -5,7 +5,7 @@ import tiny
 
 
 @pytest.mark.parametrize(("mode", "interpret"), [("interpret", "1"), ("compile", "0")])
-def test_kernel_matches_its_twin_and_compiles_for_sm80_and_sm90(mode, interpret):
+def test_kernels_match_their_twins_and_compile_for_sm80_and_sm90(mode, interpret):
     """In a process of its own, because Triton reads TRITON_INTERPRET when a kernel is defined."""
     pytest.importorskip("triton", "3.7.1")
     code = (

@@ -4,14 +4,19 @@ import models
 import pytest
 import tiny
 import torch
+from peft import inject_adapter_in_model
+from transformers import AutoModelForCausalLM
 
 from dschat.utils import log
 from dschat.utils.data.packing import Pack, deal
 from dschat.utils.errors import UserError
-from dschat.utils.model import logprobs
+from dschat.utils.model import logprobs, rotary
+from dschat.utils.model.checks import check_rotary, failure_of
 from dschat.utils.model.compiling import compile_layers
+from dschat.utils.model.faster_layers import InPlaceLoraLinear
 from dschat.utils.model.loading import reference_of
 from dschat.utils.model.lora import lora_layers
+from dschat.utils.runtime.background import in_background
 
 
 @pytest.mark.parametrize("family", tiny.REGISTERED | tiny.UNREGISTERED)
@@ -25,6 +30,34 @@ def test_packs_give_the_plain_logprobs_and_gradients(tmp_path, family, lengths):
     found = model(Pack.predicting(texts, [1] * len(texts), tiny.CPU)).logprobs
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(models.gradients(model, found.sum()), wanted_gradients, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "gpt2", "llama"])
+def test_faster_layers_give_what_stock_transformers_and_peft_give_with_gradients(tmp_path, family):
+    folder, (text,) = tiny.language_model(tmp_path, family), models.texts([11])
+    model = models.load(folder, lora_dim=4).model
+    models.move_adapters(model)
+    stock = inject_adapter_in_model(model.peft_config["default"], AutoModelForCausalLM.from_pretrained(folder))
+    stock.load_state_dict(model.state_dict())
+    for name, parameter in stock.named_parameters():
+        parameter.requires_grad_(model.get_parameter(name).requires_grad)
+    assert set(map(type, lora_layers(model).values())) == {InPlaceLoraLinear}
+    assert (torch.nn.RMSNorm in map(type, model.modules())) == (family == "llama")
+    logprobs = [models.plain_logprobs(one, text) for one in (model, stock)]
+    torch.testing.assert_close(*logprobs, atol=1e-4, rtol=1e-4)
+    gradients = [models.gradients(one, own.sum()) for one, own in zip((model, stock), logprobs, strict=True)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+def test_the_rotary_kernel_stands_in_for_one_thread_and_a_wrong_turn_fails_its_check(actor, monkeypatch):
+    model, (text,) = models.load(actor), models.texts([7])
+    wanted = models.plain_logprobs(model.model, text)
+    monkeypatch.setattr(rotary, "_turn", lambda query, key, *_: (query.clone(), key.clone()))
+    with rotary.own_rotary(model.model):
+        assert not torch.allclose(models.plain_logprobs(model.model, text), wanted)
+        assert torch.equal(in_background(lambda: models.plain_logprobs(model.model, text)).result(), wanted)
+    assert torch.equal(models.plain_logprobs(model.model, text), wanted)
+    assert "differs" in failure_of(lambda: check_rotary(model))
 
 
 def test_sliced_head_equals_whole_logits_with_gradients(monkeypatch):

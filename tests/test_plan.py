@@ -79,6 +79,14 @@ def test_cases_d_and_e_name_the_memory_that_is_short():
     assert plan(E, "--host_memory_gib 512 --actor_lora_dim 64").fits
 
 
+def test_a_model_that_caps_its_logits_is_planned_with_all_of_them(tmp_path):
+    def micro_batch(cap):
+        tiny.config("gemma2", vocab_size=256_000, final_logit_softcapping=cap).save_pretrained(tmp_path)
+        return plan(f"sft --model_name_or_path {tmp_path} --max_seq_len 256 --per_device_train_batch_size 64").chunks
+
+    assert micro_batch(30.0).micro_batch_tokens < micro_batch(None).micro_batch_tokens == 16384
+
+
 def test_ten_times_the_sequences_stay_within_the_budget_and_explicit_sizes_win():
     large = plan(A, "--actor_lora_dim 128 --gradient_accumulation_steps 160")
     assert large.gpu_peak < 0.92 * 79 * GIB and 100 < large.chunks.rollout_rows < 1280

@@ -2,31 +2,18 @@ import models
 import pytest
 import tiny
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from models import Operations
 
 from dschat.utils import log
 from dschat.utils.memory.chunks import Chunks
 from dschat.utils.model.fusing import fused
-from dschat.utils.model.lora import lora_layers
+from dschat.utils.model.lora import lora_layers, weight_update
 from dschat.utils.rollout.decoder import Decoder
 from dschat.utils.rollout.joining import joined_projections
 from dschat.utils.rollout.sampler import Request, Sampling
 from dschat.utils.rollout.wave import Wave
 
 PROMPTS = models.texts((1, 13, 4, 9, 9))
-
-
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names, self.largest_new = [], 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        self.names.append(function.__name__.partition(".")[0])
-        if isinstance(result, torch.Tensor) and not function.is_view and not function._schema.is_mutable:
-            self.largest_new = max(self.largest_new, result.nbytes)
-        return result
 
 
 @pytest.mark.parametrize(
@@ -129,6 +116,20 @@ def test_200_fuses_in_bf16_leave_every_frozen_bit_even_when_generation_raises(tm
             assert not torch.equal(weight, start)
             assert 1 / (1 - cycle % 2)
     torch.testing.assert_close(frozen_bits(model), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "gpt2"])
+def test_fusing_in_bf16_rounds_the_fp32_sum_once(tmp_path, family):
+    model = models.load(tiny.language_model(tmp_path, family, num_hidden_layers=1), torch.bfloat16, lora_dim=16)
+    models.move_adapters(model)
+    layers = lora_layers(model).values()
+    wanted = [
+        layer.base_layer.weight + weight_update(layer, layer.lora_A.default.weight, layer.lora_B.default.weight, ...)
+        for layer in layers
+    ]
+    with fused(model, 2**30):
+        for layer, exact in zip(layers, wanted, strict=True):
+            assert (layer.base_layer.weight != exact.bfloat16()).float().mean() < 0.002
 
 
 def test_fusing_makes_no_temporary_as_large_as_a_matrix_and_waits_for_the_host_once(tmp_path):

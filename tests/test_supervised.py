@@ -9,6 +9,7 @@ from test_rewards import scores
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dschat.utils import log
+from dschat.utils.runtime.supervised import Recipe
 
 
 @pytest.mark.parametrize("answer_only", [False, True])
@@ -149,3 +150,20 @@ def test_chat_and_the_evaluation_scripts(tmp_path, supervised, actor, reward, ca
     assert capsys.readouterr().out.count("Q: Why does ice float? A:") == 2
     rw_eval.main(["--model_name_or_path", reward])
     assert len(re.findall(r"_ans score: -?\d", capsys.readouterr().out)) == 4
+
+
+def test_host_reads_in_a_bf16_update_grow_with_neither_layers_nor_micro_batches(tmp_path, supervised, monkeypatch):
+    update, reads = Recipe.update, []
+
+    def counted(*arguments):
+        with models.Operations() as operations:
+            result = update(*arguments)
+        reads.append(operations.names.count("_local_scalar_dense"))
+        return result
+
+    monkeypatch.setattr(Recipe, "update", counted)
+    for layers, tokens in ((1, 4096), (3, 32)):
+        folder = tiny.language_model(tmp_path / str(layers), num_hidden_layers=layers)
+        flags = {"model_name_or_path": folder, "dtype": "bf16", "max_steps": 1, "micro_batch_tokens": tokens}
+        tiny.run("sft", **supervised | flags)
+    assert reads[0] == reads[1] < 20

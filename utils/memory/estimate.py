@@ -56,7 +56,7 @@ class Estimator:
 
     def _footprint(self, spec: ModelSpec) -> Footprint:
         with_dropout = bool(spec.dropout) or (spec.dropout is None and not self.workload.rollouts)
-        return footprint(spec, self.dtype, self.workload.sequence_tokens, with_dropout)
+        return footprint(spec, self.dtype, self.workload.sequence_tokens, with_dropout, self.machine.has_cuda)
 
     def estimate(self, chunks: Chunks) -> Estimate:
         self._gpu: Table = {phase: Counter() for phase in self.phases}
@@ -154,6 +154,8 @@ class Estimator:
         """One slice of logits, its fp32 copy if it is in 16 bits, and two fp32 results."""
         if not model.vocabulary:
             return 0
+        if model.whole_logits:  # of the prompts too, and several times over in forward and backward
+            return tokens * model.vocabulary * (4 * self.size + 12)
         rows = min(tokens, slice_tokens(model.vocabulary, self.machine.has_cuda))
         return rows * model.vocabulary * (self.size + 8 + 4 * (self.size < 4))
 
@@ -179,7 +181,8 @@ class Estimator:
                 "activations", tokens * kept - overlaps * min(tokens * kept / 2, model.trainable * self.size), TRAINING
             )
             backward = tokens * (model.working + layer * (recomputed == model.layers))
-            transients += [self._head_bytes(model, read) + model.trainable_head * self.size, backward]
+            head = self._head_bytes(model, tokens if model.whole_logits else read)
+            transients += [head + model.trainable_head * self.size, backward]
         self._add("activations", max(transients), TRAINING)
 
         scored = min(max(chunks.scoring_tokens, load.item_tokens), load.update_tokens)
@@ -201,7 +204,7 @@ class Estimator:
             gathered = actor.weight_bytes if chunks.gather_actor else self._gathered_bytes(actor)
             self._add("communication buffers", gathered * (self.machine.ranks > 1 or spec.offload), ROLLOUT)
         if spec.zero_stage < 3 or chunks.gather_actor:
-            slices = 12 * min(fusing.SLICE_ELEMENTS, actor.layer_parameters / fusing.MIN_SLICES)
+            slices = 3 * self.size * min(fusing.SLICE_ELEMENTS, actor.layer_parameters / fusing.MIN_SLICES)
             self._add("fuse state", (chunks.fuse_bytes + slices) * bool(actor.adapted), ROLLOUT)
             self._add("fuse state", actor.joinable * self.size * chunks.join_projections, ROLLOUT)
 

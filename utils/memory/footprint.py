@@ -1,10 +1,11 @@
 """A model's sizes, counted on its real modules on the meta device."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -18,6 +19,7 @@ from dschat.utils.model.spec import ModelSpec
 from dschat.utils.rollout.joining import projection_groups
 
 FOUR_BIT_BYTES = 0.516  # a weight, with its share of the doubly quantized scales
+LOGIT_CHANGERS = ("final_logit_softcapping", "logit_scale", "logits_scaling")  # config keys that rule out slicing
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Footprint:
     joinable: int  # elements of separate q, k and v
     vocabulary: int  # 0 without a language head
     trainable_head: int
+    whole_logits: bool
     # Bytes per token:
     kv: int
     kept_per_layer: float  # for backward
@@ -82,13 +85,13 @@ def _count(parameters: Any) -> int:
     return sum(parameter.numel() for parameter in parameters)
 
 
-def footprint(spec: ModelSpec, dtype: torch.dtype, tokens: int, with_dropout: bool) -> Footprint:
+def footprint(spec: ModelSpec, dtype: torch.dtype, tokens: int, with_dropout: bool, on_cuda: bool) -> Footprint:
     """Of sequences `tokens` long. Sharding and offload do not change it, so advice can try them at no cost."""
-    return _footprint(replace(spec, zero_stage=0, offload=False), dtype, tokens, with_dropout)
+    return _footprint(replace(spec, zero_stage=0, offload=False), dtype, tokens, with_dropout, on_cuda)
 
 
 @lru_cache(maxsize=32)
-def _footprint(spec: ModelSpec, dtype: torch.dtype, tokens: int, with_dropout: bool) -> Footprint:
+def _footprint(spec: ModelSpec, dtype: torch.dtype, tokens: int, with_dropout: bool, on_cuda: bool) -> Footprint:
     model, size = build_empty(spec, dtype).train(with_dropout), dtype.itemsize
     config, layers = model.model.config, layers_of(model.model)
     named = dict(model.named_parameters())
@@ -98,6 +101,9 @@ def _footprint(spec: ModelSpec, dtype: torch.dtype, tokens: int, with_dropout: b
     ]
     width = config.hidden_size
     widest = max((max(matrix.shape) for matrix in matrices), default=4 * width)
+    for norm in model.modules():
+        if on_cuda and isinstance(norm, nn.RMSNorm):  # CUDA alone has a fused one, which keeps what LayerNorm keeps
+            vars(norm)["forward"] = partial(F.layer_norm, normalized_shape=norm.normalized_shape, weight=norm.weight)
 
     # The second layer is the typical one: the first keeps less when the embeddings are frozen.
     traces: list[tuple[int, list[Heads]]] = []
@@ -105,6 +111,7 @@ def _footprint(spec: ModelSpec, dtype: torch.dtype, tokens: int, with_dropout: b
         failure_of(lambda: traces.extend([_trace(model, count, tokens) for count in (min(len(layers), 2) - 1, 2)]))
     calls = traces[1][1] if traces else []
     head = model.head if isinstance(model, LanguageModel) else None
+    whole_logits = head is not None and any(getattr(config, key, None) not in (None, 1) for key in LOGIT_CHANGERS)
     return Footprint(
         parameters=_count(named.values()),
         trainable=_count(trainable),
@@ -118,10 +125,11 @@ def _footprint(spec: ModelSpec, dtype: torch.dtype, tokens: int, with_dropout: b
         joinable=_count(layer.weight for group in projection_groups(model) for layer in group),
         vocabulary=len(head.weight) if head else 0,
         trainable_head=_count(p for p in head.parameters() if p.requires_grad) if head else 0,
+        whole_logits=whole_logits,
         kv=len(layers) * size * (calls[0].key[0].numel() + calls[0].value[0].numel() if calls else 2 * width),
         kept_per_layer=(traces[1][0] - traces[0][0]) / tokens if traces else (12 * width + 3 * widest) * size,
         layer_input=width * size,
         working=(5 * width + 2 * widest) * size,
         attention_dropout_heads=calls[0].query.shape[1] if calls and calls[0].dropout else 0,
-        packs=bool(calls),
+        packs=bool(calls) and not whole_logits,
     )

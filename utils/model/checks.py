@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from dschat.utils import log
 from dschat.utils.data.packing import Pack
 from dschat.utils.errors import brief
+from dschat.utils.model import rotary
 from dschat.utils.model.attention import Heads, attend_each
 from dschat.utils.model.families import FAMILIES, family_of, layers_of, position_limit
 from dschat.utils.model.loading import place, sharing_copy
 from dschat.utils.model.packed import LanguageModel, PackedModel, Paths
+from dschat.utils.overriding import overridden
 
 
 @contextmanager
@@ -105,6 +107,29 @@ def _check_varlen(model: PackedModel) -> None:
         require_close(found, wanted)
 
 
+def check_rotary(model: PackedModel) -> None:
+    """On the model's own heads and angles. In its output, a wrong turn could hide below the rounding of 16 bits."""
+    code, pack, calls = rotary.family_code(model.model), _whole_pack(model, probe_texts(model)), []
+    stock = code.apply_rotary_pos_emb
+
+    def note(*tensors: Tensor) -> tuple[Tensor, Tensor]:
+        calls.append(tensors)
+        return stock(*tensors)
+
+    with overridden(code, apply_rotary_pos_emb=note), overridden(model, paths=Paths("each")):
+        model.hidden_states(pack)
+    query, key, cos, sin = calls[0]
+    # Random heads in the real layout: trained ones have a few features so large that they would hide the rest.
+    heads = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in (query, key)]
+    heads, results = [tensor.normal_().requires_grad_() for tensor in heads], []
+    with torch.enable_grad():
+        for function in (stock, rotary.rotate):
+            turned = function(*heads, cos, sin)
+            results.append([*turned, *torch.autograd.grad(turned, heads, [tensor.detach() for tensor in turned])])
+    for wanted, found in zip(*results, strict=True):
+        require_close(found.detach(), wanted.detach())
+
+
 def _check_head(model: LanguageModel) -> None:
     if type(model.head) is not nn.Linear or getattr(model.model.config, "final_logit_softcapping", None):
         raise NotImplementedError("its head is not a plain linear layer")
@@ -127,8 +152,15 @@ def check_training_paths(short: PackedModel, role: str) -> Paths:
         tell = log.warn if short.model.config.model_type in FAMILIES else log.say
         tell(f"The {role} takes the plain path, with padded batches: {reason}.")
         return paths
-    if short.device.type == "cuda" and short.model.dtype != torch.float32:
-        if not (reason := failure_of(lambda: _check_varlen(short))):
-            return replace(paths, packing="varlen")
+    paths = replace(paths, packing="each")
+    if short.device.type != "cuda" or short.model.dtype == torch.float32:
+        return paths
+    if reason := failure_of(lambda: _check_varlen(short)):
         log.warn(f"Flash attention failed its check for the {role} ({reason}); attention runs sequence by sequence.")
-    return replace(paths, packing="each")
+    else:
+        paths = replace(paths, packing="varlen")
+    if family_of(short.model).rotary:
+        if reason := failure_of(lambda: check_rotary(short)):
+            log.warn(f"The rotary kernel failed its check for the {role} ({reason}); its own rotary runs instead.")
+        paths = replace(paths, rotary_kernel=not reason)
+    return paths

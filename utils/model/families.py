@@ -12,18 +12,18 @@ class Family:
     name: str
     layers: str  # path of the layer list, from the backbone
     qkv: tuple[str, ...] = ()  # separate projections of one input, which decoding joins into one product
+    rotary: bool = False  # whether the rotary kernel may stand in for its `apply_rotary_pos_emb`
     old_rope_keys: Mapping[str, str] = field(default_factory=dict)  # rope_parameters key -> transformers 4's key
 
 
 SEPARATE_QKV = ("q_proj", "k_proj", "v_proj")
+NEOX_ROPE_KEYS = {"partial_rotary_factor": "rotary_pct", "rope_theta": "rotary_emb_base"}
 FAMILIES = {
-    "gpt_neox": Family(
-        "GPT-NeoX", "layers", old_rope_keys={"partial_rotary_factor": "rotary_pct", "rope_theta": "rotary_emb_base"}
-    ),
+    "gpt_neox": Family("GPT-NeoX", "layers", rotary=True, old_rope_keys=NEOX_ROPE_KEYS),
     "gpt_bigcode": Family("GPTBigCode", "h"),
-    "starcoder2": Family("StarCoder2", "layers", SEPARATE_QKV),
+    "starcoder2": Family("StarCoder2", "layers", SEPARATE_QKV, rotary=True),
     "opt": Family("OPT", "decoder.layers", SEPARATE_QKV),
-    "llama": Family("Llama", "layers", SEPARATE_QKV),
+    "llama": Family("Llama", "layers", SEPARATE_QKV, rotary=True),
     "gpt2": Family("GPT-2", "h"),
 }
 

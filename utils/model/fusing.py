@@ -4,6 +4,7 @@ Subtracting an update does not undo adding it wherever the sum was rounded more 
 elements are kept aside while fused. A first pass counts them for all matrices, so the host waits only once.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,37 +13,35 @@ import torch
 from torch import Tensor, nn
 
 from dschat.utils import log
-from dschat.utils.model.lora import ADAPTER, lora_layers, weight_update
+from dschat.utils.model.lora import ADAPTER, factors, lora_layers
 from dschat.utils.overriding import overridden
 
-SLICE_ELEMENTS = 2**23
-MIN_SLICES = 8  # so that an fp32 slice stays well below a 16-bit matrix
+SLICE_ELEMENTS = 2**24
+MIN_SLICES = 4  # so that no temporary comes near a matrix's size
 INDEX_BYTES = 4
 
 
 def _slices(weight: Tensor) -> list[slice]:
-    step = max(1, min(len(weight) // MIN_SLICES, SLICE_ELEMENTS // weight.shape[1]))
+    step = max(1, min(math.ceil(len(weight) / MIN_SLICES), SLICE_ELEMENTS // weight.shape[1]))
     return [slice(start, start + step) for start in range(0, len(weight), step)]
 
 
-def _update(layer: Any, rows: slice) -> Tensor:
-    return weight_update(layer, layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight, rows)
-
-
-def _add(weight: Tensor, update: Tensor, sign: int) -> Tensor:
-    return torch.add(weight, update, alpha=sign, out=torch.empty_like(weight))
+def _with_update(layer: Any, rows: slice, weight: Tensor, sign: int) -> Tensor:
+    """One product, summed in fp32 and rounded once. The count and the undoing make the very same call."""
+    left, right = factors(layer, layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight)
+    return torch.addmm(weight, left[rows], right, alpha=sign * layer.scaling[ADAPTER])
 
 
 def _fuse(layer: Any, rows: slice) -> tuple[Tensor, Tensor]:
     """The fused slice, and where subtraction would not bring the weight back. Bits, since -0.0 == 0.0."""
-    weight, update = layer.base_layer.weight[rows], _update(layer, rows)
-    summed, bits = _add(weight, update, 1), torch.int32 if weight.element_size() == 4 else torch.int16
-    return summed, _add(summed, update, -1).view(bits) != weight.view(bits)
+    weight = layer.base_layer.weight[rows]
+    summed, bits = _with_update(layer, rows, weight, 1), torch.int32 if weight.element_size() == 4 else torch.int16
+    return summed, _with_update(layer, rows, summed, -1).view(bits) != weight.view(bits)
 
 
 def _unfuse(layer: Any, rows: slice, places: Tensor, originals: Tensor) -> None:
     weight = layer.base_layer.weight[rows]
-    torch.add(weight, _update(layer, rows), alpha=-1, out=weight)
+    weight.copy_(_with_update(layer, rows, weight, -1))
     weight.view(-1)[places] = originals
 
 
@@ -51,7 +50,11 @@ def fused(model: nn.Module, budget_bytes: int) -> Iterator[None]:
     """Matrices whose kept elements would exceed the budget stay unfused, as do 4-bit ones."""
     layers = [layer for layer in lora_layers(model).values() if layer.base_layer.weight.is_floating_point()]
     with torch.no_grad(), ExitStack() as undo:
-        totals = [_fuse(layer, rows)[1].sum() for layer in layers for rows in _slices(layer.base_layer.weight)]
+        totals = [
+            _fuse(layer, rows)[1].sum(dtype=torch.int32)
+            for layer in layers
+            for rows in _slices(layer.base_layer.weight)
+        ]
         counts = iter(torch.stack(totals).tolist() if totals else [])
         for layer in layers:
             weight = layer.base_layer.weight

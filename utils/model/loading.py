@@ -12,11 +12,10 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
-from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from dschat.utils import log
 from dschat.utils.errors import UserError, brief
-from dschat.utils.model import lora
+from dschat.utils.model import faster_layers, lora
 from dschat.utils.model.families import output_width
 from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel, ValueModel
 from dschat.utils.model.source import ModelSource
@@ -125,16 +124,9 @@ def _grow_embeddings(model: PreTrainedModel, vocabulary: int) -> None:
             layer.weight.data[rows:] = layer.weight.data[:rows].mean(0, dtype=torch.float32)
 
 
-def _use_fused_gelu(model: nn.Module) -> None:
-    """The same function in one kernel, with a fraction of the saved activations."""
-    for name, module in list(model.named_modules()):
-        if isinstance(module, NewGELUActivation | FastGELUActivation):
-            model.set_submodule(name, nn.GELU("tanh"))
-
-
 def _assemble(spec: ModelSpec, model: PreTrainedModel, value_head: Tensor | None, with_weights: bool) -> PackedModel:
     _grow_embeddings(model, spec.vocabulary)
-    _use_fused_gelu(model)
+    faster_layers.use_torch_kernels(model)
     packed: PackedModel
     if value_head is not None:
         packed = ValueModel(model, value_head, spec.label)
@@ -152,6 +144,8 @@ def _assemble(spec: ModelSpec, model: PreTrainedModel, value_head: Tensor | None
             )
     elif spec.tuning and spec.tuning.lora_dim:
         lora.add_fresh_adapters(packed, spec.tuning)
+    if spec.zero_stage < 3:
+        faster_layers.add_adapters_in_place(packed)
     lora.choose_trainable(packed, spec.tuning)
     return packed.eval()
 

@@ -140,9 +140,14 @@ def choose_trainable(packed: PackedModel, tuning: Tuning | None) -> None:
             parameter.requires_grad_(not tuning.only_lora or is_adapter(name) or name.startswith("v_head."))
 
 
+def factors(layer: Any, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """In the order whose product is laid out like the stored weight. GPT-2 stores its weights transposed."""
+    return (down.T, up.T) if layer.fan_in_fan_out else (up, down)
+
+
 def weight_update(layer: Any, down: Tensor, up: Tensor, rows: slice) -> Tensor:
-    """What the adapter adds to some rows of the stored weight, in fp32. GPT-2 stores its weights transposed."""
-    left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
+    """What the adapter adds to some rows of the stored weight, in fp32."""
+    left, right = factors(layer, down, up)
     return (left[rows].float() * layer.scaling[ADAPTER]) @ right.float()
 
 

@@ -1,7 +1,7 @@
 """Stock transformers models behind one interface: a pack goes in, a number per read position comes out."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -16,6 +16,7 @@ from dschat.utils.data.packing import Pack
 from dschat.utils.model.attention import Attend, Heads, attend_each, attend_varlen, own_attention
 from dschat.utils.model.families import layers_of
 from dschat.utils.model.logprobs import SlicedLogprobs, whole_logprobs
+from dschat.utils.model.rotary import own_rotary
 from dschat.utils.model.spec import ModelSpec
 
 Decoding = Literal["graph", "kernel", "cache", "plain"]
@@ -28,6 +29,7 @@ class Paths:
     packing: Literal["varlen", "each", "plain"] = "plain"
     sliced_head: bool = False
     decoding: Decoding = "plain"
+    rotary_kernel: bool = False
 
 
 class TokenScores(NamedTuple):
@@ -52,8 +54,13 @@ class PackedModel(nn.Module):
     def attend(self, pack: Pack, heads: Heads) -> Tensor:
         return (attend_varlen if self.paths.packing == "varlen" else attend_each)(pack, heads)
 
+    @contextmanager
+    def _reading_packs(self) -> Iterator[None]:
+        with own_attention(self.model.config), own_rotary(self.model) if self.paths.rotary_kernel else nullcontext():
+            yield
+
     def run_backbone(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        with own_attention(self.model.config):
+        with self._reading_packs():
             inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False, "attend": attend}
             return self.model.base_model(**inputs)[0].squeeze(0)
 
@@ -73,7 +80,7 @@ class PackedModel(nn.Module):
             return forward(*args, **kwargs)
 
         def layer(*args: Any) -> Any:
-            with own_attention(self.model.config) if "attend" in kwargs else nullcontext():
+            with self._reading_packs() if "attend" in kwargs else nullcontext():
                 return forward(*args, **kwargs)
 
         if self.spec.zero_stage < 3:

@@ -47,6 +47,12 @@ def skip_reduction(engine: Any) -> None:
     engine.enable_backward_allreduce = False
 
 
+def skip_overflow_search(engine: Any) -> None:
+    """Stage 0 in bf16 would wait for the GPU once for each parameter, to learn what `Trained.verdict` knows."""
+    if checker := getattr(engine.optimizer, "overflow_checker", None):
+        checker.check = lambda: False
+
+
 @contextmanager
 def without_hooks(model: nn.Module) -> Iterator[None]:
     """ZeRO-3's hooks make collective calls even on gathered weights, which would hang ranks of unequal lengths."""

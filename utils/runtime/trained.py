@@ -42,6 +42,8 @@ class Trained:
             self.engine = zero.library().initialize(model=module, optimizer=self.optimizer, config=settings)[0]
         if self.stage == 0 and ranks.count() == 1:
             internals.skip_reduction(self.engine)
+        if self.stage == 0:
+            internals.skip_overflow_search(self.engine)
 
         self._loss_sums: list[Tensor] = []
         self._gradient_sums: list[Tensor] = []

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Step 2 with meta-llama/Llama-2-70b-hf and LoRA, on the nodes of DeepSpeed's hostfile. Run it from training/step2_reward_model:
 #   bash training_scripts/llama2/multi_node/run_70b_lora.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
-# Planned peak: 70 of 79 GiB per GPU, and 49 GiB of host RAM per node (estimates).
+# Planned peak: 71 of 79 GiB per GPU, and 49 GiB of host RAM per node (estimates).
 set -e
 given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
 OUTPUT=${given[0]:-./output}

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Step 3 with meta-llama/Llama-2-70b-hf and LoRA, on the nodes of DeepSpeed's hostfile. Run it from training/step3_rlhf_finetuning:
 #   bash training_scripts/llama2/multi_node/run_70b_lora.sh [ACTOR] [CRITIC] [ACTOR_ZERO_STAGE] [CRITIC_ZERO_STAGE] [OUTPUT] [flags for main.py]
-# Planned peak: 71 of 79 GiB per GPU, and 49 GiB of host RAM per node (estimates).
+# Planned peak: 70 of 79 GiB per GPU, and 49 GiB of host RAM per node (estimates).
 # ACTOR and CRITIC are the folders of steps 1 and 2. The defaults name their shapes, for DRY_RUN=1.
 set -e
 given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
