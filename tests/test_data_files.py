@@ -82,6 +82,30 @@ def test_parquet_saved_sets_and_folders_with_their_evaluation_files(tmp_path):
         assert read(tmp_path / name) == WANTED and read(tmp_path / name, split="eval") == WANTED[:1]
 
 
+def test_one_of_several_splits_is_chosen_by_name(tmp_path):
+    table = datasets.Dataset.from_list(objects(ROWS))
+    datasets.DatasetDict(train_sft=table.select([0]), train_prefs=table).save_to_disk(tmp_path / "saved")
+    with pytest.raises(UserError, match="as in .*saved@train_sft"):
+        read(tmp_path / "saved")
+    with pytest.raises(UserError, match="no split prefs, only train_sft, train_prefs"):
+        read(tmp_path / "saved@prefs")
+    assert read(tmp_path / "saved@train_prefs") == WANTED
+
+
+def test_a_hub_sets_configuration_follows_its_id(tmp_path, monkeypatch):
+    """The datasets library reads a folder laid out like a hub repository, in place of the hub."""
+    card = "---\nconfigs:\n"
+    for name, rows in (("main", ROWS), ("short", ROWS[:1])):
+        tiny.write_jsonl(tmp_path / f"{name}.jsonl", objects(rows))
+        card += f"- config_name: {name}\n  data_files: {name}.jsonl\n"
+    (tmp_path / "README.md").write_text(card + "---\n")
+    load, hub = datasets.load_dataset, {"owner/set": str(tmp_path)}
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, *rest: load(hub[name], *rest, cache_dir=tmp_path / ".c"))
+    with pytest.raises(UserError, match="owner/set:NAME.*main.*short"):
+        read("owner/set")
+    assert read("owner/set:main") == WANTED and read("owner/set:short@train") == WANTED[:1]
+
+
 @pytest.mark.parametrize("encoding", ["utf-16", "cp949"])
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
 def test_other_encodings_are_named_not_guessed(tmp_path, name, encoding):

@@ -85,9 +85,8 @@ def _absolute(flag: str, value: str) -> str:
         return value
     parts = value.split(":")
     is_name = [index == 1 and parts[0].endswith(".py") for index in range(len(parts))]
-    return ":".join(
-        os.path.abspath(p) if os.path.exists(p) and not name else p for p, name in zip(parts, is_name, strict=True)
-    )
+    is_path = [os.path.exists(part) or os.path.exists(part.rpartition("@")[0]) for part in parts]  # FOLDER@SPLIT
+    return ":".join(os.path.abspath(p) if is_path[n] and not is_name[n] else p for n, p in enumerate(parts))
 
 
 def route_flags(extra: Sequence[str]) -> dict[int, list[str]]:

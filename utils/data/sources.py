@@ -49,6 +49,9 @@ def load_splits(name: str, config_name: str | None = None) -> Mapping[str, Any]:
             with watchdog.patient():
                 loaded = datasets.load_dataset(name, config_name)
     except Exception as error:  # the hub, the network and each file format have their own
+        if str(error).startswith("Config name is missing"):
+            choices = str(error).splitlines()[1]
+            raise UserError(f"The data {name} needs a configuration, as in {name}:NAME. {choices}") from None
         raise UserError(
             f"The data {name} is no file or folder here, and did not load from the hub or its cache: {brief(error)}"
         ) from None
@@ -71,17 +74,26 @@ def find_tables(
     config_name: str | None = None,
     suffixes: tuple[str, ...] = TABLE_SUFFIXES,
 ) -> dict[str, list[Table]]:
-    """By split. In a folder, a file belongs to the split that is a word of its path, and otherwise to train."""
+    """By split. In a folder, a file belongs to the split that is a word of its path, and otherwise to train.
+
+    `name` may end in `:CONFIGURATION`, for a hub set, and then in `@SPLIT`, to use that split alone.
+    """
     path = Path(name).expanduser()
     if path.is_file():
         return {"train": [partial(read_rows, path, encoding, known)]}
+    if not path.exists() and (chosen := re.fullmatch(r"(.+)@([\w.-]+)", name)):
+        splits = find_tables(chosen[1], encoding, known, config_name, suffixes)
+        if chosen[2] not in splits:
+            raise UserError(f"The data {chosen[1]} has no split {chosen[2]}, only {', '.join(splits)}.")
+        return {"train": splits[chosen[2]]}
     if not path.exists() and (
         path.is_absolute() or name.startswith(".") or path.suffix in suffixes or name.count("/") > 1
     ):
         raise UserError(f"The data {name} does not exist.")
     if not path.exists() or _is_saved_dataset(path):
-        splits = load_splits(str(path), config_name)
-        return {split: [partial(_numbered, f"{name} ({split})", rows)] for split, rows in splits.items()}
+        place, _, configuration = (str(path), "", "") if path.exists() else name.partition(":")
+        loaded = load_splits(place, configuration or config_name)
+        return {split: [partial(_numbered, f"{name} ({split})", rows)] for split, rows in loaded.items()}
     tables: dict[str, list[Table]] = {}
     for file in sorted(path.rglob("*")):
         relative = file.relative_to(path)
@@ -98,7 +110,8 @@ def training_split(name: str, splits: Collection[str]) -> str:
     candidates = ["train"] if "train" in splits else [split for split in splits if "train" in split] or list(splits)
     if len(candidates) > 1:
         raise UserError(
-            f"The data {name} has no split called train, only {', '.join(splits)}. Save the one you want as a file."
+            f"The data {name} has no split called train, only {', '.join(splits)}. "
+            f"Choose one, as in {name}@{candidates[0]}."
         )
     return candidates[0]
 
