@@ -5,11 +5,22 @@ from functools import cache
 
 import torch
 
+CAPTURE_ROOM_BYTES = 4 * 2**30
+
 
 @cache
 def _side_stream() -> torch.cuda.Stream:
     """One for the process, because cuBLAS keeps a workspace for every stream that it has seen."""
     return torch.cuda.Stream()
+
+
+def _make_room() -> None:
+    """A graph cannot use the allocator's cached blocks. But training must map again whatever is released here, which
+    `torch.cuda.graph` would do for every wave."""
+    free, total = torch.cuda.mem_get_info()
+    below_cap = torch.cuda.get_per_process_memory_fraction() * total - torch.cuda.memory_reserved()
+    if min(free, below_cap) < CAPTURE_ROOM_BYTES:
+        torch.cuda.empty_cache()
 
 
 def run_and_capture(step: Callable[[], None]) -> Callable[[], None]:
@@ -18,8 +29,11 @@ def run_and_capture(step: Callable[[], None]) -> Callable[[], None]:
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         step()
-    torch.cuda.current_stream().wait_stream(side)
-    # thread_local, so that NCCL's watchdog thread cannot break the capture.
-    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-        step()
+        side.synchronize()
+        _make_room()
+        graph.capture_begin(capture_error_mode="thread_local")  # so that NCCL's watchdog thread cannot break it
+        try:
+            step()
+        finally:
+            graph.capture_end()
     return graph.replay

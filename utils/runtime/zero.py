@@ -39,6 +39,11 @@ def library() -> Any:
 def join_job(stall_timeout: float) -> None:
     ranks.describe_in_environment()
     if torch.cuda.is_available():
+        if ranks.device().index >= (cards := torch.cuda.device_count()):
+            raise UserError(
+                f"Local rank {ranks.device().index} has no GPU of its own: it sees {cards}. Start one rank for each "
+                "GPU, and let each see all of its node's (under Slurm, --gpus-per-node)."
+            )
         torch.cuda.set_device(ranks.device())
         torch.backends.cuda.enable_cudnn_sdp(False)  # it spends 60 ms or more on each new sequence length
     deepspeed = library()
