@@ -66,8 +66,8 @@ class RewardModelling(Recipe):
     def describe(self, means: dict[str, float]) -> str:
         return (
             f"chosen_last_scores (higher is better) : {means['chosen_score']}, "
-            f"rejected_last_scores (lower is better) : {means['rejected_score']}, acc "
-            f"(higher is better) : {means['acc']}"
+            f"rejected_last_scores (lower is better) : {means['rejected_score']}, "
+            f"acc (higher is better) : {means['acc']}"
         )
 
 

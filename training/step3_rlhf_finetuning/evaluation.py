@@ -8,14 +8,16 @@ from dschat.utils.overriding import overridden
 
 from .experience import Sample
 from .learner import Learner
+from .metrics import Stopwatch
+from .rollouts import roll_out
 
 FIRST_INDEX = 2**40  # draws of their own, and the same at every evaluation
 
 
 def answer_held_out(learner: Learner, prompts: Rows) -> list[Sample]:
     chosen = [(FIRST_INDEX + row, prompts[row]) for row in range(min(len(prompts), learner.config.eval_prompts))]
-    with overridden(learner, seconds=learner.seconds.copy()):
-        samples = learner.roll_out(chosen)
+    with overridden(learner, clock=Stopwatch()):  # so that the update's timings leave this out
+        samples = roll_out(learner.engine, chosen, 1, learner.clock)
         learner.score(samples)
         if learner.engine.ref:
             learner.remember_old(samples)

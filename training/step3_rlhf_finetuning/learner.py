@@ -1,10 +1,7 @@
-"""One rollout and one update, which main.py and the Python API share. To change the loss, edit `Learner.losses`."""
+"""From samples to an update, for main.py and the Python API. To change the loss, edit `Learner.losses`."""
 
 import math
-import time
-from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,16 +9,13 @@ import torch
 from torch import Tensor
 
 from dschat.utils.data.packing import Pack, on_device
-from dschat.utils.data.tokenizing import Encoded
-from dschat.utils.model.tokenizer import decode_answer
-from dschat.utils.rollout.decoder import Decoder
-from dschat.utils.rollout.sampler import Request
 from dschat.utils.runtime import passes, ranks, watchdog
 from dschat.utils.runtime.trained import Outcome, Trained, step_together
 
 from . import ppo_math
 from .experience import Sample, answer_lengths, joined, pack_answers, split_answers
 from .flags import RLHFConfig
+from .metrics import Stopwatch, answer_metrics
 from .reward_function import RewardFunction
 from .rewards import Rewards
 from .rlhf_engine import DeepSpeedRLHFEngine
@@ -38,42 +32,21 @@ class Learner:
         self.rewards = Rewards(engine, config, function)
         self.kl_ctl, self.updates_done = config.kl_ctl, 0
         self.lam = config.lam if config.lam is not None else 1.0 if engine.has_value_head else 0.95
-        self.lockstep = engine.actor.stage == 3 and not engine.chunks.gather_actor
-        self.seconds: defaultdict[str, float] = defaultdict(float)
-
-    def roll_out(self, prompts: Sequence[tuple[int, Encoded]], samples_per_prompt: int = 1) -> list[Sample]:
-        """Answers prompts, each given with its index in the run's order."""
-        watchdog.enter("rollout")
-        started, engine = time.perf_counter(), self.engine
-        own = [(index, prompt, n) for index, prompt in ranks.own_share(prompts) for n in range(samples_per_prompt)]
-        decoder = Decoder(engine.actor.module, engine.chunks, self.device, self.lockstep)
-        with nullcontext() if self.lockstep else engine.actor.whole():
-            answers = decoder.generate([Request(prompt.tokens, index, n) for index, prompt, n in own], engine.sampling)
-        self.seconds["rollout_s"] += ranks.seconds_since(started)
-        samples = []
-        for (index, prompt, _), answer in zip(own, answers, strict=True):
-            text = decode_answer(engine.tokenizer, prompt.tokens, answer.tokens)
-            samples.append(
-                Sample(prompt.tokens, answer.tokens, answer.stopped, index, prompt.text, text, prompt.columns)
-            )
-            samples[-1].sampler_logprobs = answer.logprobs
-        return ranks.concatenate(samples)
+        self.clock = Stopwatch()
 
     def score(self, samples: list[Sample]) -> None:
         """Gives each sample its reward and its reference log-probs."""
-        started = time.perf_counter()
-        complete_rewards = self.rewards.start(samples)
-        if reference := self.engine.ref:
+        with self.clock.timing("score_s"):
+            complete_rewards = self.rewards.start(samples)
+            if reference := self.engine.ref:
 
-            def logprobs(batch: list[Sample]) -> list[np.ndarray]:
-                return split_answers(reference(pack_answers(batch, self.device)).logprobs, batch)
+                def logprobs(batch: list[Sample]) -> list[np.ndarray]:
+                    return split_answers(reference(pack_answers(batch, self.device)).logprobs, batch)
 
-            for sample, result in zip(
-                samples, self.without_gradients("reference pass", samples, [reference], logprobs), strict=True
-            ):
-                sample.ref_logprobs = result
-        complete_rewards()
-        self.seconds["score_s"] += time.perf_counter() - started
+                results = self.without_gradients("reference pass", samples, [reference], logprobs)
+                for sample, result in zip(samples, results, strict=True):
+                    sample.ref_logprobs = result
+            complete_rewards()
 
     def without_gradients(self, phase: str, samples: Sequence[Any], models: passes.Models, work: Any) -> list[Any]:
         return passes.run_without_gradients(phase, samples, list(map(len, samples)), self.engine.chunks, models, work)
@@ -91,18 +64,16 @@ class Learner:
         """The two passes that PPO needs when an update's own forward pass cannot stand in for them."""
         if not (samples := [sample for sample in dict.fromkeys(samples) if sample.old_logprobs is None]):
             return
-        started = time.perf_counter()
 
         def old(batch: list[Sample]) -> list[tuple[np.ndarray, np.ndarray | None]]:
             scores, values = self._forward(batch)
             by_answer = [None] * len(batch) if values is None else split_answers(values, batch)
             return list(zip(split_answers(scores.logprobs, batch), by_answer, strict=True))
 
-        for sample, result in zip(
-            samples, self.without_gradients("old log-prob pass", samples, self.trained, old), strict=True
-        ):
+        with self.clock.timing("score_s"):
+            results = self.without_gradients("old log-prob pass", samples, self.trained, old)
+        for sample, result in zip(samples, results, strict=True):
             sample.old_logprobs, sample.old_values = result
-        self.seconds["score_s"] += time.perf_counter() - started
 
     def calibrate_value_head(self, samples: Sequence[Sample]) -> None:
         """Once, on the first samples with finite rewards: the features' mean and deviation, and the mean return."""
@@ -116,9 +87,9 @@ class Learner:
             sums = torch.stack([torch.stack([part.double().sum(0), part.double().square().sum(0)]) for part in parts])
             return list(zip(split_answers(scores.logprobs, batch), sums.cpu().numpy(), strict=True))
 
-        logprobs, sums = zip(
-            *self.without_gradients("value head's calibration", samples, [self.engine.actor], moments), strict=True
-        )
+        with self.clock.timing("score_s"):
+            results = self.without_gradients("value head's calibration", samples, [self.engine.actor], moments)
+        logprobs, sums = zip(*results, strict=True)
         for sample, own in zip(samples, logprobs, strict=True):
             sample.old_logprobs, sample.old_values = own, np.zeros_like(own)
         mean, mean_square = torch.from_numpy(sum(sums) / sum(answer_lengths(samples)))
@@ -186,20 +157,15 @@ class Learner:
     ) -> tuple[Outcome, dict[str, Any]]:
         """One optimizer step. `later` are samples that will outlive it; `blocks` are unsupervised text."""
         samples = [sample for batch in batches for sample in batch]
-        whitened = self._prepare(samples, later)
-        started, engine = time.perf_counter(), self.engine
+        whitened, engine = self._prepare(samples, later), self.engine
         actor_learns = self.updates_done >= self.config.critic_warmup_steps
         blocks, tokens = blocks if actor_learns else (), sum(answer_lengths(samples))
         sums = torch.zeros(len(PER_TOKEN_SUMS) + 1, device=self.device)
-        with passes.training(engine.chunks):
-            for micro in passes.micro_batches(
-                samples, list(map(len, samples)), engine.chunks.micro_batch_tokens, self.trained
-            ):
+        with self.clock.timing("train_s"), passes.training(engine.chunks):
+            budget = engine.chunks.micro_batch_tokens
+            for micro in passes.micro_batches(samples, list(map(len, samples)), budget, self.trained):
                 watchdog.beat()
-                own = {
-                    name: per_token.sum() * micro.weight
-                    for name, per_token in self.losses(micro.items, whitened).items()
-                }
+                own = {name: part.sum() * micro.weight for name, part in self.losses(micro.items, whitened).items()}
                 engine.actor.backward(own["actor_loss"] / tokens, micro.last and not blocks)
                 if engine.critic:
                     engine.critic.backward(own["critic_loss"] / tokens, micro.last)
@@ -207,10 +173,9 @@ class Learner:
             if blocks:
                 sums[-1] = self._learn_from_text(blocks, unsup_coef)
             outcome = step_together(self.trained, held=[] if actor_learns else [engine.actor])
-        if engine.actor_ema and outcome == "applied" and actor_learns:
-            engine.actor_ema.update(len(batches))
+            if engine.actor_ema and outcome == "applied" and actor_learns:
+                engine.actor_ema.update(len(batches))
         self.updates_done += 1
-        self.seconds["train_s"] += ranks.seconds_since(started)
         return outcome, self._metrics(samples, ranks.total(sums).tolist())
 
     def _prepare(self, samples: list[Sample], later: Sequence[Sample]) -> dict[Sample, np.ndarray] | None:
@@ -236,10 +201,6 @@ class Learner:
             total += loss.detach()
         return total
 
-    def take_timings(self, sequences: int) -> dict[str, float]:
-        seconds = {name: float(self.seconds.pop(name, 0)) for name in ("rollout_s", "score_s", "train_s")}
-        return seconds | {"samples_per_s": sequences / sum(seconds.values())}
-
     def state(self) -> dict[str, Any]:
         return {"kl_ctl": self.kl_ctl, "updates_done": self.updates_done, "texts_cut": self.rewards.texts_cut}
 
@@ -252,18 +213,10 @@ class Learner:
         kl, kl_ctl = totals["kl"] / len(samples), self.kl_ctl
         if self.config.target_kl and math.isfinite(kl) and self.updates_done > self.config.critic_warmup_steps:
             self.kl_ctl = ppo_math.adapted_kl_ctl(kl_ctl, kl, self.config.target_kl)
-        with np.errstate(invalid="ignore"):
-            scores = np.array([sample.score for sample in samples])
-            reward, spread = float(scores.mean()), float(scores.std())
-        return {
-            "reward": reward,
-            "reward_std": spread,
-            "clipped_share": sum(sample.was_clipped for sample in samples) / len(samples),
-            "stopped_share": sum(sample.stopped for sample in samples) / len(samples),
+        return answer_metrics(samples) | {
             "kl": kl if self.engine.ref else None,
             "kl_ctl": kl_ctl,
             "entropy": totals["entropy"] / tokens,
-            "answer_len": tokens / len(samples),
             "actor_loss": totals["actor_loss"] / tokens,
             "critic_loss": totals["critic_loss"] / tokens if self.engine.critic else None,
             "unsupervised_loss": sums[-1],

@@ -1,6 +1,7 @@
 """Step 3: PPO, or RLOO or GRPO. Sample answers, score them, and move the actor towards the better ones.
 
-To make it your own, copy this folder. Flags are in flags.py, the reward in rewards.py, and the loss in learner.py.
+To make it your own, copy this folder. Flags are in flags.py, generation in rollouts.py, the reward in rewards.py, and
+the loss in learner.py.
 """
 
 import sys
@@ -26,6 +27,7 @@ from .logs import Logs
 from .prompts import Prompts
 from .reward_function import RewardFunction
 from .rlhf_engine import DeepSpeedRLHFEngine
+from .rollouts import roll_out
 from .schedule import Schedule
 
 
@@ -49,7 +51,7 @@ def train(run: Run, config: RLHFConfig, learner: Learner, prompts: Prompts, sche
         metrics = evaluate(learner, prompts.held_out, "start_eval") if config.eval_steps and step == 1 else {}
 
         if due := schedule.prompts_due():
-            samples = learner.roll_out(prompts.at(due), config.samples_per_prompt)
+            samples = roll_out(engine, prompts.at(due), config.samples_per_prompt, learner.clock)
             learner.score(samples)
             learner.calibrate_value_head(samples)
             learner.compare_answers(samples)
@@ -58,11 +60,10 @@ def train(run: Run, config: RLHFConfig, learner: Learner, prompts: Prompts, sche
 
         batches, rounds = schedule.take_update()
         trained = [sample for batch in batches for sample in batch]
-        outcome, results = learner.update(
-            batches, schedule.waiting, prompts.blocks(step, len(trained)), config.unsup_coef
-        )
+        text = prompts.blocks(step, len(trained))
+        outcome, results = learner.update(batches, schedule.waiting, text, config.unsup_coef)
 
-        metrics |= results | learner.take_timings(len(trained))
+        metrics |= results | learner.clock.take(len(trained))
         logs.update(metrics, len(trained), rounds, is_last=step == total)
         health.check(trained, metrics)
         if config.eval_steps and (step % config.eval_steps == 0 or step == total):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dschat.utils import log
 from dschat.utils.data.tokenizing import Encoded
-from dschat.utils.model.tokenizer import decode
+from dschat.utils.model.tokenizer import decode, padding_id
 from dschat.utils.runtime import ranks
 
 from .experience import Sample, answer_lengths
@@ -17,6 +17,7 @@ from .learner import Learner
 from .logs import print_answers
 from .padded import from_padded, to_padded
 from .rlhf_engine import DeepSpeedRLHFEngine
+from .rollouts import roll_out
 
 
 class DeepSpeedPPOTrainer:
@@ -50,18 +51,18 @@ class DeepSpeedPPOTrainer:
         by_rank = ranks.gather([Encoded(ids, text=decode(self.tokenizer, ids)) for ids in own])
         indexed = list(enumerate((prompt for part in by_rank for prompt in part), self._prompts_seen))
         self._prompts_seen += len(indexed)
-        learner.seconds.clear()
-        samples = learner.roll_out(indexed, config.samples_per_prompt)
+        learner.clock.seconds.clear()
+        samples = roll_out(self.rlhf_engine, indexed, config.samples_per_prompt, learner.clock)
         learner.score(samples)
         learner.calibrate_value_head(samples)
         learner.remember_old(samples)
-        self.generate_time = learner.seconds["rollout_s"]
+        self.generate_time = learner.clock.seconds["rollout_s"]
         if config.print_answers and step % config.print_answers_interval == 0:
             print_answers(samples, step)
         start, repeats = sum(map(len, by_rank[: ranks.rank()])), config.samples_per_prompt
-        pad_id = self.tokenizer.eos_token_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
         prompts, mask = (tensor.repeat_interleave(repeats, 0) for tensor in (prompts, mask))
-        return to_padded(samples[start * repeats : (start + len(own)) * repeats], prompts, mask, pad_id)
+        own_samples = samples[start * repeats : (start + len(own)) * repeats]
+        return to_padded(own_samples, prompts, mask, padding_id(self.tokenizer))
 
     def train_rlhf(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Queues a batch, and updates every `--gradient_accumulation_steps` calls. Returns actor and critic loss."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from dschat.utils.config import EOT_TOKEN, DataFlags
 from dschat.utils.data.loading import Rows, load_rows
 from dschat.utils.data.tokenizing import Encoder, Purpose
-from dschat.utils.model.tokenizer import Tokenizer
+from dschat.utils.model.tokenizer import Tokenizer, padding_id
 
 PURPOSES: dict[int, Purpose] = {1: "sft", 2: "reward", 3: "prompts"}
 IGNORED_LABEL = -100
@@ -50,10 +50,8 @@ def create_prompt_dataset(
     )
     encoder = Encoder(tokenizer, PURPOSES[train_phase], max_seq_len)
     train, held_out = load_rows(flags, encoder, None, sft_only_data_path if train_phase == 1 else ())
-    pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    return PromptDataset(train, train_phase, max_seq_len, pad_id), PromptDataset(
-        held_out, train_phase, max_seq_len, pad_id
-    )
+    layout = train_phase, max_seq_len, padding_id(tokenizer)
+    return PromptDataset(train, *layout), PromptDataset(held_out, *layout)
 
 
 class DataCollatorRLHF:

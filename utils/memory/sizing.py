@@ -54,9 +54,8 @@ def describe_plan(plan: Plan) -> str:
     if workload.rollouts and not chunks.gather_actor:
         moved = main.weight_bytes / GIB
         lines.append(
-            "The whole actor does not fit on one GPU, so ranks decode in lockstep. Each "
-            f"token gathers {moved:.1f} GiB: "
-            f"{moved * workload.rollouts.answer_tokens:,.0f} GiB per wave, where a gathered actor would move it once."
+            f"The whole actor does not fit on one GPU, so ranks decode in lockstep. Each token gathers {moved:.1f} "
+            f"GiB: {moved * workload.rollouts.answer_tokens:,.0f} GiB per wave, where a gathered actor moves it once."
         )
     lines.append(f"Disk: {models / GIB:.2f} GiB for the saved models, {checkpoint / GIB:.2f} GiB for each checkpoint.")
     return "\n".join([*lines, *workload.notes])
@@ -77,9 +76,8 @@ def verdict(plan: Plan) -> str:
         if peak > limit:
             largest = ", ".join(f"{part} {size / GIB:.3g}" for part, size in table[phase].most_common(3))
             lines.append(
-                f"The run does not fit: {name} is short by {(peak - limit) / GIB:.4g} GiB. It "
-                f"needs {peak / GIB:.4g} GiB "
-                f"{per} in the {phase} phase ({largest}), and has {limit / GIB:.4g}."
+                f"The run does not fit: {name} is short by {(peak - limit) / GIB:.4g} GiB. "
+                f"It needs {peak / GIB:.4g} GiB {per} in the {phase} phase ({largest}), and has {limit / GIB:.4g}."
             )
     lines.append(
         "Each of these changes fits:" if plan.advice else "No change of flags fits: it needs a larger machine."

@@ -124,7 +124,7 @@ def check_rotary(model: PackedModel) -> None:
     heads, results = [tensor.normal_().requires_grad_() for tensor in heads], []
     with torch.enable_grad():
         for function in (stock, rotary.rotate):
-            turned = function(*heads, cos, sin)
+            turned = function(heads[0], heads[1], cos, sin)
             results.append([*turned, *torch.autograd.grad(turned, heads, [tensor.detach() for tensor in turned])])
     for wanted, found in zip(*results, strict=True):
         require_close(found.detach(), wanted.detach())

@@ -8,7 +8,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from dschat.utils.model.families import family_of
 from dschat.utils.model.source import RECORD_KEY
-from dschat.utils.model.tokenizer import Tokenizer
+from dschat.utils.model.tokenizer import Tokenizer, padding_id
 
 
 def _old_rope_keys(model: PreTrainedModel) -> dict[str, Any]:
@@ -31,9 +31,8 @@ def write_config(
     settings.pop("quantization_config", None)
     if model.can_generate():
         settings |= {"architectures": [type(model).__name__], "eos_token_id": tokenizer.eos_token_id}
-        pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-        ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": pad}
-        GenerationConfig(**ids).save_pretrained(folder)
+        ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+        GenerationConfig(**ids, pad_token_id=padding_id(tokenizer)).save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True))
 
 

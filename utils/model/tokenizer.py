@@ -93,6 +93,11 @@ def _as_list(ids: int | list[int]) -> list[int]:
     return ids if isinstance(ids, list) else [ids]
 
 
+def padding_id(tokenizer: Tokenizer) -> int:
+    """For the padded tensors and files that other code reads; dschat itself goes by lengths."""
+    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
 def vocabulary_size(tokenizer: Tokenizer | None) -> int:
     return 0 if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
 

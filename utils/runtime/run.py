@@ -149,9 +149,8 @@ class Run:
         self.records.add_metrics({"step": self.step, **metrics, **common, **machine.usage()})
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise RunError(
-                f"{MAX_SKIPS_IN_A_ROW} updates in a row had a non-finite loss, reward or "
-                "gradient, so the run stops and "
-                "saves no model. Check the rewards, lower the learning rates, or use --dtype bf16 in place of fp16."
+                f"{MAX_SKIPS_IN_A_ROW} updates in a row had a non-finite loss, reward or gradient, so the run stops "
+                "and saves no model. Check the rewards, lower the learning rates, or use --dtype bf16 in place of fp16."
             )
 
     def _compare_with_plan(self, aloud: bool) -> None:
