@@ -106,6 +106,13 @@ def test_lora_scope_takes_lists_and_refuses_what_matches_nothing(actor):
         models.load(actor, lora_dim=2, lora_scope="dense,q_proj")
 
 
+def test_layers_that_peft_refuses_name_the_flag_that_leaves_them_out(tmp_path):
+    folder = tiny.language_model(tmp_path, "mamba", state_size=4)
+    with pytest.raises(UserError, match="--actor_lora_module_name.*out_proj"):
+        models.load(folder, lora_dim=2)
+    assert len(lora_layers(models.load(folder, lora_dim=2, lora_scope="in_proj"))) == 2
+
+
 @pytest.mark.parametrize(
     ("tuning", "copied"), [({}, "all"), ({"lora_dim": 2}, "some"), ({"lora_dim": 2, "only_lora": True}, "none")]
 )

@@ -30,7 +30,7 @@ class InPlaceLoraLinear(lora.Linear):
         tokens = input.reshape(-1, input.shape[-1])  # an in-place change to a view would be copied in backward
         narrow = self.lora_A[ADAPTER](self.lora_dropout[ADAPTER](tokens))
         output = self.base_layer(tokens).addmm_(narrow, self.lora_B[ADAPTER].weight.T, alpha=self.scaling[ADAPTER])
-        return output.view(*input.shape[:-1], -1)
+        return output.view(*input.shape[:-1], output.shape[1])
 
 
 def add_adapters_in_place(model: nn.Module) -> None:

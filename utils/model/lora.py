@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from dschat.utils.config import STOCK_SCOPE
-from dschat.utils.errors import UserError
+from dschat.utils.errors import UserError, brief
 from dschat.utils.model.families import family_of, layers_of
 from dschat.utils.model.packed import PackedModel, ValueModel
 from dschat.utils.model.source import ModelSource
@@ -66,9 +66,13 @@ def _inject(packed: PackedModel, config: LoraConfig) -> None:
 
 
 def add_fresh_adapters(packed: PackedModel, tuning: Tuning) -> None:
-    _inject(
-        packed, LoraConfig(r=tuning.lora_dim, lora_alpha=tuning.lora_alpha, target_modules=_targets(packed, tuning))
-    )
+    config = LoraConfig(r=tuning.lora_dim, lora_alpha=tuning.lora_alpha, target_modules=_targets(packed, tuning))
+    try:
+        _inject(packed, config)
+    except ValueError as error:
+        raise UserError(
+            f"peft cannot adapt these layers; choose others with --{tuning.prefix}lora_module_name. {brief(error)}"
+        ) from None
     bound = tuning.lora_dim**-0.5  # DeepSpeed-Chat's, so that its learning rates carry over
     for layer in lora_layers(packed).values():
         nn.init.uniform_(layer.lora_A[ADAPTER].weight, -bound, bound)
