@@ -167,3 +167,10 @@ def test_host_reads_in_a_bf16_update_grow_with_neither_layers_nor_micro_batches(
         flags = {"model_name_or_path": folder, "dtype": "bf16", "max_steps": 1, "micro_batch_tokens": tokens}
         tiny.run("sft", **supervised | flags)
     assert reads[0] == reads[1] < 20
+
+
+@pytest.mark.parametrize("scale", [0.01, 30.0])
+def test_step_2_warns_of_scores_that_step_3_would_clip(tmp_path, supervised, scale):
+    start = tiny.reward_model(tmp_path / "start", scale=scale)
+    tiny.run("reward", **supervised | {"model_name_or_path": start, "output_dir": tmp_path / "out"})
+    assert any("--clip_reward_value" in warning for warning in log.warnings) == (scale > 1)

@@ -14,6 +14,7 @@ Scheduler = Literal["linear", "cosine", "cosine_with_restarts", "polynomial", "c
 STOCK_SCOPE = "decoder.layers."
 SCOPE_HELP = "Adapt linear layers whose name contains one of these comma-separated texts; the default fits any family."
 EOT_TOKEN = "<|endoftext|>"
+DEFAULT_SCORE_CLIP = 5.0  # step 3's, on a reward model's scores
 
 
 @dataclass(frozen=True, kw_only=True)

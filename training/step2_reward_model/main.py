@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 if __name__ == "__main__":  # run as part of this checkout, installed or not
     sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
@@ -15,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dschat.utils.config import SupervisedConfig
+from dschat.utils import log
+from dschat.utils.config import DEFAULT_SCORE_CLIP, SupervisedConfig
 from dschat.utils.data.packing import Pack
 from dschat.utils.data.tokenizing import Encoded
 from dschat.utils.flags import flag
@@ -69,6 +71,15 @@ class RewardModelling(Recipe):
             f"rejected_last_scores (lower is better) : {means['rejected_score']}, "
             f"acc (higher is better) : {means['acc']}"
         )
+
+    def conclude(self, metrics: dict[str, Any]) -> None:
+        """The loss sees only differences, so nothing holds the scores near 0."""
+        middle = (metrics.get("eval_chosen_score", 0) + metrics.get("eval_rejected_score", 0)) / 2
+        if abs(middle) > DEFAULT_SCORE_CLIP:
+            log.warn(
+                f"The scores centre on {middle:.1f}, and step 3 clips them at {DEFAULT_SCORE_CLIP:g} by default, which "
+                f"would erase their differences. Pass it --clip_reward_value {2 * abs(middle):.0f} or more."
+            )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -9,7 +9,6 @@ from dschat.utils.flags import flag
 
 OWN_DECODER = "dschat's own decoder runs every rollout."
 PLANNED = "layers are recomputed where memory requires it; --recompute_layers forces it."
-DEFAULT_SCORE_CLIP = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from dschat.utils import log
+from dschat.utils.config import DEFAULT_SCORE_CLIP
 from dschat.utils.data.packing import Pack
 from dschat.utils.runtime import ranks
 from dschat.utils.runtime.passes import run_without_gradients
 
 from .experience import Sample
-from .flags import DEFAULT_SCORE_CLIP, RLHFConfig
+from .flags import RLHFConfig
 from .reward_function import RewardFunction
 from .rlhf_engine import DeepSpeedRLHFEngine
 

@@ -67,6 +67,9 @@ class Recipe(ABC):
         """Work with no gradients that `measure` needs done first."""
         return rows
 
+    def conclude(self, metrics: dict[str, Any]) -> None:  # noqa: B027
+        """Sees the last update's metrics, with the final evaluation."""
+
     def workload(self, config: SupervisedConfig) -> Workload:
         spec = ModelSpec.trained("model", self.source, self.head, vocabulary_size(self.tokenizer), config)
         record = self.record | ({"closing_text": ""} if self.head == "value" else {})
@@ -113,6 +116,8 @@ class Recipe(ABC):
                 ends_epoch = self.position // len(data) > first // len(data)
                 if ends_epoch or step == total or (eval_interval and step % eval_interval == 0):
                     metrics |= self.evaluate(held_out, eval_batches, step)
+                if step == total:
+                    self.conclude(metrics)
                 run.record(outcome, metrics)
             run.save_model("model", self.model, self.tokenizer)
 
