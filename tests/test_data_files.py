@@ -82,6 +82,12 @@ def test_parquet_saved_sets_and_folders_with_their_evaluation_files(tmp_path):
         assert read(tmp_path / name) == WANTED and read(tmp_path / name, split="eval") == WANTED[:1]
 
 
+def test_a_footer_under_a_table_is_not_taken_for_a_prompt(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,answer\nWhy?,\nExported on Monday\n")
+    with pytest.raises(UserError, match="line 3 lacks the field 'answer'"):
+        read(tmp_path / "a.csv", 0)
+
+
 def test_one_of_several_splits_is_chosen_by_name(tmp_path):
     table = datasets.Dataset.from_list(objects(ROWS))
     datasets.DatasetDict(train_sft=table.select([0]), train_prefs=table).save_to_disk(tmp_path / "saved")

@@ -120,7 +120,8 @@ def _csv_rows(file: Path, encoding: str, known: Collection[str]) -> Rows:
     lines = itertools.islice(_lines(file, encoding, MAX_ROW_CHARACTERS), above, None)
     first = next(lines, "")
     header = [name.strip() for name in next(csv.reader([first], delimiter=delimiter, skipinitialspace=True), [])]
-    if repeated := [name for name in header if name and header.count(name) > 1]:
+    named = list(filter(None, header))
+    if repeated := [name for name in named if named.count(name) > 1]:
         raise UserError(f"{file}, line {above + 1} has the column {repeated[0]!r} twice. Rename one.")
     spaced = f"{delimiter} " in first  # a file typed as "a, b" means the space as layout
     reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), above + 2
@@ -130,6 +131,11 @@ def _csv_rows(file: Path, encoding: str, known: Collection[str]) -> Rows:
                 raise UserError(
                     f"{file}, line {number} has {len(cells)} fields, and the header {len(header)}. "
                     f"Text that contains {delimiter!r} needs double quotes around it."
+                )
+            if len(cells) == 1 < len(named) and cells[0].strip():  # step 3 would take a footer for a prompt
+                raise UserError(
+                    f"{file}, line {number} lacks the field {named[1]!r}: it has only one. Remove it if it is no "
+                    "row; text that contains a line break needs double quotes around it."
                 )
             if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
                 yield f"{file}, line {number}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
