@@ -335,11 +335,14 @@ def test_each_warning_fires_once_when_provoked(rlhf, function, capsys, monkeypat
     assert line.startswith("Warning: ") and "--" in line
 
 
-def test_a_non_finite_reward_skips_its_update_and_repeats_stop_the_run(tmp_path, rlhf, function):
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_non_finite_reward_skips_its_update_and_repeats_stop_the_run(tmp_path, rlhf, function, dtype):
+    rlhf = rlhf | {"dtype": dtype}
     once = function("return [float('inf') if len(calls) == 2 else 0] * len(answers)")
     tiny.run("rlhf", **rlhf | {"max_steps": 1}, reward_function=once, output_dir=tmp_path / "one")
     tiny.run("rlhf", **rlhf, reward_function=once, output_dir=tmp_path / "two")
-    assert tiny.metrics(tmp_path / "two", "skipped_updates") == [0, 1]
+    tiny.run("rlhf", **rlhf | {"max_steps": 4}, reward_function=once, output_dir=tmp_path / "four")
+    assert tiny.metrics(tmp_path / "four", "skipped_updates") == [0, 1, 1, 1]
     for role in ("actor", "critic"):
         tiny.assert_same_weights(tmp_path / "one" / role, tmp_path / "two" / role)
     with pytest.raises(RunError, match="5 updates in a row had a non-finite"):
