@@ -1,6 +1,5 @@
 """Checks too slow for the test suite, on CPU with random weights: python scripts/check_long_runs.py [CHECK ...]"""
 
-import json
 import os
 import random
 import subprocess
@@ -15,7 +14,7 @@ sys.path.insert(0, str(ROOT))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import psutil
-from random_models import config_of, save_actor, save_reward_model, save_rows, spread
+from random_models import config_of, read_jsonl, save_actor, save_reward_model, save_rows, spread
 
 TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 512}
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
@@ -39,7 +38,7 @@ def ppo(folder: Path, output: str, flags: str, launcher: list[str] | None = None
 
 
 def metrics(folder: Path, name: str) -> list[Any]:
-    return [json.loads(line)[name] for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [row[name] for row in read_jsonl(folder / "metrics.jsonl")]
 
 
 def kills(folder: Path) -> None:

@@ -82,3 +82,7 @@ def save_rows(file: Path, lengths: Sequence[int], with_answers: bool = False) ->
     )
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(file)
+
+
+def read_jsonl(file: Path | str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in Path(file).read_bytes().splitlines()]

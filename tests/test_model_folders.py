@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import save_file
-from test_rewards import scores
+from tiny import scores
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dschat.utils.data.packing import Pack

@@ -1,9 +1,9 @@
-import importlib.util
 import shutil
 
 import pytest
 import tiny
 import torch
+from tiny import scores
 from transformers import AutoModelForSequenceClassification
 
 from dschat.step3_rlhf_finetuning.learner import Learner
@@ -11,12 +11,7 @@ from dschat.utils.errors import UserError
 from dschat.utils.model.rewards import RewardReader
 from dschat.utils.model.source import ModelSource
 from dschat.utils.model.tokenizer import find_tokenizer
-
-
-def scores(capsys, folder, texts, **flags):
-    capsys.readouterr()
-    tiny.run("score", *(f"--text={text}" for text in texts), model_name_or_path=folder, **flags)
-    return [float(line) for line in capsys.readouterr().out.splitlines()]
+from dschat.utils.user_code import load_from_file
 
 
 def rollouts(folder, flags):
@@ -139,9 +134,7 @@ def test_a_slow_function_runs_beside_the_reference_pass(tmp_path, rlhf, function
 
 
 def example(name):
-    spec = importlib.util.spec_from_file_location(name, tiny.ROOT / "examples" / f"{name}.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module.reward
+    return load_from_file(str(tiny.ROOT / "examples" / f"{name}.py"), "reward", "--reward_function")
 
 
 def test_example_checks_an_answer():

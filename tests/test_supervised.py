@@ -5,7 +5,7 @@ import models
 import pytest
 import tiny
 import torch
-from test_rewards import scores
+from tiny import scores
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dschat.utils import log

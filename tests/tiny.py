@@ -103,6 +103,12 @@ def run(command, *arguments, **flags):
     return importlib.import_module(f"dschat.{COMMANDS[command][0]}").main([*map(str, arguments), *argv(**flags)])
 
 
+def scores(capsys, folder, texts, **flags):
+    capsys.readouterr()
+    run("score", *(f"--text={text}" for text in texts), model_name_or_path=folder, **flags)
+    return [float(line) for line in capsys.readouterr().out.splitlines()]
+
+
 def metrics(folder, name=None):
     rows = read_jsonl(Path(folder, "metrics.jsonl"))
     return [row[name] for row in rows] if name else rows

@@ -1,7 +1,6 @@
 """What people would use today. Each function gives seconds by phase, for a warm-up and then each timed update."""
 
 import itertools
-import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ import datasets
 import peft
 import torch
 import transformers
-from random_models import DEVICE, DTYPE, EOS
+from random_models import DEVICE, DTYPE, EOS, read_jsonl
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -29,7 +28,7 @@ def _tokenizer(files: Files) -> Any:
 
 
 def _prompts(files: Files, count: int) -> dict[str, Tensor]:
-    texts = [json.loads(line)["prompt"] for line in Path(files.prompts).read_text().splitlines()]
+    texts = [row["prompt"] for row in read_jsonl(files.prompts)]
     return dict(
         _tokenizer(files)(texts[:count], padding=True, return_tensors="pt", return_token_type_ids=False).to(DEVICE)
     )
@@ -119,7 +118,7 @@ def trl_ppo(workload: Workload, files: Files, updates: int, rollout_batch: int, 
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # left by our own run; accelerate would wrap TRL in DDP
         os.environ.pop(name, None)
     tokenizer, marks = _tokenizer(files), list[float]()
-    texts = [json.loads(line)["prompt"] for line in Path(files.prompts).read_text().splitlines()]
+    texts = [row["prompt"] for row in read_jsonl(files.prompts)]
     data = datasets.Dataset.from_dict({"input_ids": tokenizer(texts)["input_ids"]})
     settings = PPOConfig(
         output_dir=str(Path(files.actor).parent / "trl"), report_to=[], save_strategy="no", disable_tqdm=True,
@@ -193,10 +192,7 @@ def hybrid_engine_rollout(workload: Workload, files: Files, updates: int, batch:
 
 def padded_training(files: Files, command: str, rows: str, max_tokens: int, updates: int) -> Timings:
     """Step 1 or 2 with every text padded to the maximum, as in DeepSpeed-Chat."""
-    tokenizer, data = (
-        AutoTokenizer.from_pretrained(files.actor),
-        [json.loads(line) for line in Path(rows).read_text().splitlines()],
-    )
+    tokenizer, data = AutoTokenizer.from_pretrained(files.actor), read_jsonl(rows)
     texts = [row["prompt"] + row[side] for side in ("chosen", "rejected")[: 1 + (command == "reward")] for row in data]
     batch = tokenizer(
         texts, padding="max_length", max_length=max_tokens, return_tensors="pt", return_token_type_ids=False

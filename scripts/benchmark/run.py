@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import json
 import os
 import sys
 import tempfile
@@ -16,7 +15,7 @@ sys.path[:1] = [str(Path(__file__).resolve().parents[n]) for n in (2, 1)]
 os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 import torch
-from random_models import DEVICE, save_rows, spread
+from random_models import DEVICE, read_jsonl, save_rows, spread
 
 from benchmark import peers
 from benchmark.counting import count
@@ -24,13 +23,13 @@ from benchmark.workloads import WORKLOADS, Files, Workload, device_rates, least_
 from dschat.step1_supervised_finetuning.main import main as sft
 from dschat.step2_reward_model.main import main as reward
 from dschat.step3_rlhf_finetuning.main import main as rlhf
+from dschat.step3_rlhf_finetuning.metrics import PHASES
 from dschat.utils.errors import brief
 from dschat.utils.memory.machine import GIB, peak_host_bytes
 from dschat.utils.runtime import zero
 
 ON_GPU = DEVICE.type == "cuda"
 CAP_GIB = 79
-PHASES = ("rollout_s", "score_s", "train_s")
 Update = dict[str, float]
 
 
@@ -41,7 +40,7 @@ def run_ours(main: Callable[[list[str]], None], folder: Path, flags: str, update
         f"--data_output_path {folder / 'cache'}"
     )
     main(f"{flags} {common} {f'--gpu_memory_gib {CAP_GIB}' * ON_GPU}".split())
-    return [json.loads(line) for line in (folder / "out/metrics.jsonl").read_text().splitlines()]
+    return read_jsonl(folder / "out/metrics.jsonl")
 
 
 def our_ppo(workload: Workload, files: Files, folder: Path, updates: int, extra: str = "") -> list[Update]:
@@ -101,11 +100,7 @@ def compare_ppo(name: str, folder: Path, rates: tuple[float, float], args: argpa
     common, batches = (workload, files, args.peer_updates), [sequences // parts for parts in (1, 2, 4, 8)]
     table(f"Workload {name}: {workload}")
     ours = timed("dschat", [partial(our_ppo, workload, files, folder, args.updates)], sequences)
-    rows = (
-        [json.loads(line) for line in (folder / "out/rollouts.jsonl").read_text().splitlines()[-sequences:]]
-        if ours
-        else []
-    )
+    rows = read_jsonl(folder / "out/rollouts.jsonl")[-sequences:] if ours else []
     if args.compile:
         timed(
             "dschat --compile_layers",
