@@ -15,6 +15,8 @@ STOCK_SCOPE = "decoder.layers."
 SCOPE_HELP = "Adapt linear layers whose name contains one of these comma-separated texts; the default fits any family."
 EOT_TOKEN = "<|endoftext|>"
 DEFAULT_SCORE_CLIP = 5.0  # step 3's, on a reward model's scores
+MAX_GRAD_NORM = 1.0
+ADAM_BETAS = (0.9, 0.95)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +66,8 @@ class RunConfig(DataFlags):
     warmup_ratio: float | None = flag(
         None, "Warm-up as a share of the updates; overrides the count.", at_least=0, at_most=1
     )
+    max_grad_norm: float = flag(MAX_GRAD_NORM, "Clip each model's gradient to this norm; 0 for no clip.", at_least=0)
+    adam_betas: tuple[float, ...] = flag(ADAM_BETAS, "AdamW's decay rates, for the gradient and for its square.")
 
     tokenizer_name_or_path: str | None = flag(None, "Tokenizer of the model, for a folder that lacks one.")
     eos_token: str | None = flag(None, "Token that ends an answer, if the tokenizer has none or the wrong one.")
@@ -106,6 +110,9 @@ class RunConfig(DataFlags):
         for name in ("save_steps", "resume", "max_runtime"):
             if getattr(self, name) and not self.output_dir:
                 raise UserError(f"--{name} needs --output_dir, where checkpoints are kept.")
+        if len(self.adam_betas) != 2 or not all(0 <= beta < 1 for beta in self.adam_betas):
+            given = " ".join(map(str, self.adam_betas)) or "none"
+            raise UserError(f"--adam_betas takes two numbers from 0 to below 1, like 0.9 0.999; not {given}.")
         if self.dtype == "fp16" and self.grad_accum_dtype == "bf16":
             raise UserError("--grad_accum_dtype bf16 does not go with --dtype fp16. Use fp32, or leave it out.")
 

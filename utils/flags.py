@@ -20,6 +20,8 @@ TRAINER_FLAGS = {
     "--tf32": "--dtype",
     "--model_max_length": "--max_seq_len",
     "--warmup_steps": "--num_warmup_steps",
+    "--adam_beta1": "--adam_betas",
+    "--adam_beta2": "--adam_betas",
     "--save_strategy": "--save_steps",
     "--resume_from_checkpoint": "--resume",
     "--report_to": "--enable_tensorboard or --enable_wandb",
@@ -98,8 +100,8 @@ class Flags:
             names = [f"--{name}" for name in (declared.name, metadata["old_name"]) if name]
             help = ("No effect: " if metadata["no_effect"] else "") + metadata["help"]
             if declared.default not in (MISSING, None, ()) and declared.default is not False:
-                default = " ".join(declared.default) if isinstance(declared.default, tuple) else declared.default
-                help += f" Default: {default}."
+                parts = declared.default if isinstance(declared.default, tuple) else [declared.default]
+                help += f" Default: {' '.join(map(str, parts))}."
             options = _argparse_options(annotations[declared.name])
             parser.add_argument(*names, required=declared.default is MISSING, help=help.replace("%", "%%"), **options)
             if switch := metadata["off_switch"]:

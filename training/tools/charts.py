@@ -15,6 +15,7 @@ CURVES = {
     "reward": "Reward", "kl": "KL per sequence", "entropy": "Entropy per token", "answer_len": "Answer length",
     "actor_loss": "Actor loss", "critic_loss": "Critic loss", "loss": "Loss", "acc": "Pair accuracy",
     "logprob_gap": "Sampler-trainer log-prob gap", "learning_rate": "Learning rate",
+    "grad_norm": "Gradient norm, before clipping",
 }  # fmt: skip
 PHASES = {"rollout_s": "rollout", "score_s": "scoring", "train_s": "training"}
 STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9, "text.parse_math": False}

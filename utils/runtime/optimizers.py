@@ -8,14 +8,14 @@ from torch import nn
 from transformers import get_scheduler
 
 from dschat.utils import log
-from dschat.utils.config import RunConfig
+from dschat.utils.config import ADAM_BETAS, RunConfig
 from dschat.utils.errors import brief
 from dschat.utils.model.lora import is_adapter
 from dschat.utils.model.spec import Tuning
 from dschat.utils.runtime import deepspeed_internals as internals
 from dschat.utils.runtime import ranks, zero
 
-BETAS = (0.9, 0.95)
+BETAS = ADAM_BETAS
 
 
 def parameter_groups(model: nn.Module, tuning: Tuning) -> list[dict[str, Any]]:
@@ -46,10 +46,10 @@ def describe_groups(role: str, groups: list[dict[str, Any]], tuning: Tuning, giv
             log.warn(f"--{flag} governs nothing: the {role} has no {what} parameters that train.")
 
 
-def adamw(groups: list[dict[str, Any]], on_host_of_gpu: bool) -> torch.optim.Optimizer:
+def adamw(groups: list[dict[str, Any]], on_host_of_gpu: bool, betas: Any = BETAS) -> torch.optim.Optimizer:
     if on_host_of_gpu:
         try:
-            return zero.library().ops.adam.DeepSpeedCPUAdam(groups, betas=BETAS, weight_decay=0.0)
+            return zero.library().ops.adam.DeepSpeedCPUAdam(groups, betas=betas, weight_decay=0.0)
         except (
             RuntimeError,
             OSError,
@@ -57,7 +57,7 @@ def adamw(groups: list[dict[str, Any]], on_host_of_gpu: bool) -> torch.optim.Opt
             zero.library().ops.op_builder.builder.CUDAMismatchException,
         ) as error:
             log.say_once(f"DeepSpeed's CPU Adam cannot be built here ({brief(error)}); using torch's AdamW.")
-    return torch.optim.AdamW(groups, betas=BETAS, fused=True)  # fused: no temporaries the size of the state
+    return torch.optim.AdamW(groups, betas=betas, fused=True)  # fused: no temporaries the size of the state
 
 
 def rate_schedule(config: RunConfig, updates: int) -> Callable[[int], float]:

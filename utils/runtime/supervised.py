@@ -143,7 +143,7 @@ class Recipe(ABC):
             "samples_per_s": len(rows) / seconds,
             "tokens_per_s": sum(map(len, encoded)) / seconds,
         }
-        return outcome, means | speed | {"learning_rate": self.model.learning_rate}
+        return outcome, means | speed | {"learning_rate": self.model.learning_rate, "grad_norm": self.model.grad_norm}
 
     def _log(self, run: Run, loss: float, epoch: int) -> None:
         run.records.add_engine_scalars(self.job, loss, self.model.learning_rate, self.position)

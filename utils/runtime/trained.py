@@ -33,10 +33,12 @@ class Trained:
         groups = optimizers.parameter_groups(module, tuning)
         log.say(f"The {role} trains {sum(group['elements'] for group in groups):,} of {total:,} parameters:")
         optimizers.describe_groups(role, groups, tuning, config.given)
-        self.optimizer = optimizers.adamw(groups, on_host_of_gpu=offload and torch.cuda.is_available())
+        self.optimizer = optimizers.adamw(groups, offload and torch.cuda.is_available(), config.adam_betas)
         self.schedule, self.updates_applied = optimizers.rate_schedule(config, updates), 0
 
-        settings = zero.engine_config(self.stage, dtype, offload, total, True, config.grad_accum_dtype)
+        settings = zero.engine_config(
+            self.stage, dtype, offload, total, True, config.grad_accum_dtype, config.max_grad_norm
+        )
         # In 16 bits, stage 0 takes a dummy step here, which would apply weight decay and shrink the first update.
         with internals.without_stepping(self.optimizer):
             self.engine = zero.library().initialize(model=module, optimizer=self.optimizer, config=settings)[0]
@@ -45,6 +47,7 @@ class Trained:
         if self.stage == 0:
             internals.skip_overflow_search(self.engine)
 
+        self.grad_norm = math.nan  # of the last update, before clipping
         self._loss_sums: list[Tensor] = []
         self._gradient_sums: list[Tensor] = []
         sums = self._gradient_sums
@@ -88,8 +91,12 @@ class Trained:
     def step(self, apply: bool) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * self.schedule(self.updates_applied)
+        norm = None
+        if self.engine.optimizer is self.optimizer:  # stage 0 in fp32 clips, but does not keep the norm
+            norm = nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
         with nullcontext() if apply else internals.without_stepping(self.optimizer):
             self.engine.step()
+        self.grad_norm = float(self.engine.get_global_grad_norm() if norm is None else norm)
         self.updates_applied += apply
         self._loss_sums.clear()
         self._gradient_sums.clear()
@@ -150,4 +157,6 @@ def step_together(models: Sequence[Trained], held: Sequence[Trained] = ()) -> Ou
     outcome = outcomes[int(ranks.maximum(max(outcomes.index(model.verdict()) for model in models)))]
     for model in models:
         model.step(apply=outcome == "applied" and model not in held)
+        if outcome != "applied":
+            model.grad_norm = math.nan  # DeepSpeed leaves -1, infinity or the norm before
     return outcome

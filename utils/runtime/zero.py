@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dschat.utils.config import MAX_GRAD_NORM
 from dschat.utils.errors import UserError
 from dschat.utils.model.loading import place_buffers, place_tensor
 from dschat.utils.model.packed import LanguageModel
@@ -21,7 +22,7 @@ from dschat.utils.runtime import ranks, watchdog
 
 BUCKET_ELEMENTS = 50_000_000
 GROUP_ELEMENTS = 100_000_000  # per rank; an optimizer step makes an fp32 copy of one group's gradients at a time
-GRADIENT_CLIP = 1.0
+GRADIENT_CLIP = MAX_GRAD_NORM
 
 
 @cache
@@ -68,8 +69,9 @@ def bucket_elements(parameters: int) -> int:
 
 
 def engine_config(
-    stage: int, dtype: torch.dtype, offload: bool, parameters: int, trains: bool, grad_accum_dtype: str | None = None
-) -> dict[str, Any]:
+    stage: int, dtype: torch.dtype, offload: bool, parameters: int, trains: bool, grad_accum_dtype: str | None = None,
+    max_grad_norm: float = GRADIENT_CLIP,
+) -> dict[str, Any]:  # fmt: skip
     bucket = bucket_elements(parameters)
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": 4 * BUCKET_ELEMENTS}
     if stage == 3:
@@ -88,7 +90,7 @@ def engine_config(
         # The caller marks the last micro-batch and scales the loss, so DeepSpeed's batch sizes are placeholders.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
-        "gradient_clipping": GRADIENT_CLIP,
+        "gradient_clipping": max_grad_norm,
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,
         "bf16": {"enabled": dtype == torch.bfloat16},
