@@ -54,6 +54,8 @@ def test_rloo_and_grpo_give_values_worked_by_hand():
     assert ppo_math.rloo_advantages(returns).tolist() == [[-3, -1.5, 4.5], [0, 0, 0]]
     wanted = [-2 / 7**0.5, -1 / 7**0.5, 3 / 7**0.5, 0, 0, 0]
     assert ppo_math.grpo_advantages(returns).flatten().tolist() == pytest.approx(wanted, abs=1e-5)
+    penalised = ppo_math.grpo_advantages(returns, tensor([[0, 0, 0], [0.01, 0.02, 0.06]]))
+    assert penalised.flatten().tolist() == pytest.approx([*wanted[:3], 0.02, 0.01, -0.03], abs=1e-5)
 
 
 def test_kl_coefficient_moves_towards_the_target_by_at_most_a_tenth():

@@ -381,3 +381,22 @@ def test_case_a_runs_with_its_flags_unchanged(tmp_path, common):
     (row,) = tiny.metrics(tmp_path / "out")
     assert row["reward_texts_cut"] == 14 and any("warm-up of 100 updates" in warning for warning in log.warnings)
     assert tiny.weights(tmp_path / "out/actor").keys() == tiny.weights(tmp_path / "a").keys()
+
+
+def test_grpo_learns_a_sparse_reward_at_the_default_kl_weight_as_it_does_with_none(tmp_path, rlhf, function):
+    """Most groups have equal scores, where the KL's noise must not be scaled up into an advantage."""
+    flags = rlhf | {
+        "actor_model_name_or_path": tiny.language_model(tmp_path / "a", initializer_range=0.02, num_hidden_layers=1),
+        "critic_model_name_or_path": None,
+        "reward_function": function("return [float('~' in a or '^' in a or '|' in a) for a in answers]"),
+        "advantage_estimator": "grpo", "samples_per_prompt": 4, "per_device_generation_batch_size": 16,
+        "per_device_training_batch_size": 64, "max_answer_seq_len": 4, "actor_learning_rate": 1e-2, "max_steps": 14,
+    }  # fmt: skip
+
+    def gain(seed, kl_ctl):
+        tiny.run("rlhf", **flags, seed=seed, kl_ctl=kl_ctl, output_dir=tmp_path / "out")
+        rewards = tiny.metrics(tmp_path / "out", "reward")
+        return fmean(rewards[-3:]) - fmean(rewards[:2])
+
+    with_kl, without = (fmean(gain(seed, kl_ctl) for seed in range(3)) for kl_ctl in (None, 0))
+    assert without > 0.2 and with_kl > 0.8 * without

@@ -104,9 +104,12 @@ class Learner:
             return
         if self.engine.ref:
             self.remember_old(samples)
-        returns = torch.tensor([s.reward - self.kl_ctl * s.kl for s in samples], dtype=torch.float64)
-        estimator = ppo_math.rloo_advantages if self.config.advantage_estimator == "rloo" else ppo_math.grpo_advantages
-        advantages = estimator(returns.view(-1, self.config.samples_per_prompt))
+        pairs = torch.tensor([(sample.reward, self.kl_ctl * sample.kl) for sample in samples], dtype=torch.float64)
+        rewards, penalties = pairs.view(-1, self.config.samples_per_prompt, 2).unbind(2)
+        if self.config.advantage_estimator == "rloo":
+            advantages = ppo_math.rloo_advantages(rewards - penalties)
+        else:
+            advantages = ppo_math.grpo_advantages(rewards, penalties)
         for sample, advantage in zip(samples, advantages.flatten().tolist(), strict=True):
             sample.advantage = advantage
 
@@ -223,4 +226,5 @@ class Learner:
             "logprob_gap": totals["logprob_gap"] / tokens,
             "reward_texts_cut": self.rewards.texts_cut,
             "learning_rate": self.engine.actor.learning_rate,
+            "grad_norm": self.engine.actor.grad_norm,
         }

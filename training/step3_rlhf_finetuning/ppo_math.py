@@ -35,9 +35,13 @@ def rloo_advantages(returns: Tensor) -> Tensor:
     return returns - (returns.sum(1, keepdim=True) - returns) / (returns.shape[1] - 1)
 
 
-def grpo_advantages(returns: Tensor) -> Tensor:
-    """Each answer in deviations from its prompt's mean. `returns` is [prompts, samples]."""
-    return (returns - returns.mean(1, keepdim=True)) / (returns.std(1, keepdim=True) + 1e-6)
+def grpo_advantages(returns: Tensor, penalties: Tensor | None = None) -> Tensor:
+    """Each answer's score in deviations from its prompt's mean, less its centred penalty. Both are [prompts, samples].
+
+    The penalties are not scaled: in a group of equal scores, that would turn their noise into full-size advantages.
+    """
+    scaled = (returns - returns.mean(1, keepdim=True)) / (returns.std(1, keepdim=True) + 1e-6)
+    return scaled if penalties is None else scaled - (penalties - penalties.mean(1, keepdim=True))
 
 
 def whiten(advantages: Tensor) -> Tensor:
