@@ -1,0 +1,321 @@
+"""Each algorithm in plain, padded transformers and torch, to be read beside its paper. It imports nothing of dschat.
+
+Per-token tensors are [rows, tokens - 1]: entry t belongs to token t + 1, and `mask` marks the entries that count.
+"""
+
+import copy
+import math
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig, inject_adapter_in_model
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+EOS = 0
+
+
+def padded(texts):
+    ids = pad_sequence([torch.tensor(text) for text in texts], batch_first=True)
+    return ids, torch.arange(ids.shape[1]) < torch.tensor([len(text) for text in texts])[:, None]
+
+
+def mask_from(starts, texts):
+    return padded(texts)[1][:, 1:] & (torch.arange(1, max(map(len, texts))) >= torch.tensor(starts)[:, None])
+
+
+def first_difference(chosen, rejected):
+    return next((t for t, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), None) or min(
+        len(chosen), len(rejected)
+    )
+
+
+class Policy(nn.Module):
+    def __init__(self, folder, temperature=1.0):
+        super().__init__()
+        self.model, self.temperature = AutoModelForCausalLM.from_pretrained(folder), temperature
+
+    def distributions(self, texts):
+        ids, real = padded(texts)
+        return (self.model(ids, attention_mask=real).logits[:, :-1] / self.temperature).log_softmax(2)
+
+    def forward(self, texts):
+        return self.distributions(texts).gather(2, padded(texts)[0][:, 1:, None])[..., 0]
+
+    def features(self, texts):
+        ids, real = padded(texts)
+        return self.model.base_model(ids, attention_mask=real)[0][:, :-1].detach()
+
+
+class Scorer(nn.Module):
+    """A value at every token, from a folder in DeepSpeed-Chat's layout."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.model = AutoModel.from_config(AutoConfig.from_pretrained(folder)).eval()
+        self.v_head = nn.Linear(self.model.config.hidden_size, 1, bias=False)
+        stored = torch.load(Path(folder, "pytorch_model.bin"))
+        self.load_state_dict({name.replace("rwtransformer.", "model."): tensor for name, tensor in stored.items()})
+
+    def forward(self, texts):
+        ids, real = padded(texts)
+        return self.v_head(self.model(ids, attention_mask=real)[0])[..., 0]
+
+
+class Trainer:
+    """AdamW with a schedule and a clip. `history` has each update's clipped gradients and the weights after it."""
+
+    def __init__(self, model, flags, updates, drawn, prefix=""):
+        own = SimpleNamespace(**{name.removeprefix(prefix): v for name, v in vars(flags).items() if prefix in name})
+        if own.lora_dim:
+            self.add_adapters(model, own, flags, drawn)
+        self.model, self.flags, self.updates, self.history = model, flags, updates, []
+        self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        groups = [
+            {"params": [parameter], "peak": own.lora_learning_rate if "lora_" in name else own.learning_rate}
+            | {"weight_decay": own.weight_decay if parameter.ndim == 2 else 0}
+            for name, parameter in self.trained.items()
+        ]
+        self.adamw = torch.optim.AdamW(groups, betas=tuple(flags.adam_betas))
+
+    @staticmethod
+    def add_adapters(model, own, flags, drawn):
+        """LoRA (Hu et al. 2021). The down matrices are random, so they are taken from the run under test."""
+        linear = [name for name, module in model.model.named_modules() if isinstance(module, nn.Linear)]
+        targets = [name for name in linear if "layers." in name and own.lora_module_name in name]
+        inject_adapter_in_model(
+            LoraConfig(r=own.lora_dim, lora_alpha=flags.lora_alpha, target_modules=targets), model.model
+        )
+        for name, parameter in model.named_parameters():
+            always = "lora_" in name or "v_head" in name
+            parameter.requires_grad_(always or not (flags.only_optimize_lora or "base_layer.weight" in name))
+            if "lora_A" in name:
+                parameter.data.copy_(drawn[name])
+
+    def share_of_peak_rate(self):
+        flags, done = self.flags, len(self.history)
+        warmup = flags.num_warmup_steps if flags.warmup_ratio is None else math.ceil(flags.warmup_ratio * self.updates)
+        if flags.lr_scheduler_type == "constant":
+            return 1
+        if done < warmup:
+            return done / warmup
+        progress = (done - warmup) / (self.updates - warmup)
+        return {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[flags.lr_scheduler_type]
+
+    def step(self, loss):
+        self.adamw.zero_grad()
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(self.trained.values(), self.flags.max_grad_norm or math.inf)
+        for group in self.adamw.param_groups:
+            group["lr"] = group["peak"] * self.share_of_peak_rate()
+        self.adamw.step()
+        self.history.append({
+            "loss": loss.item(), "grad_norm": norm.item(),
+            "gradients": {name: parameter.grad.clone() for name, parameter in self.trained.items()},
+            "weights": {name: parameter.detach().clone() for name, parameter in self.trained.items()},
+        })  # fmt: skip
+
+
+# Steps 1 and 2 and DPO. A row is (prompt, chosen, rejected), and every update takes all the rows.
+
+
+def train_on_rows(model, loss, flags, rows, drawn):
+    assert flags.per_device_train_batch_size * flags.gradient_accumulation_steps == len(rows)
+    trainer = Trainer(model, flags, flags.max_steps or flags.num_train_epochs, drawn["model"])
+    if flags.dropout != 0 and model.model.config.attention_dropout:
+        model.train()
+    for _ in range(trainer.updates):
+        trainer.step(loss())
+    return {"model": trainer.history}
+
+
+def sft(flags, rows, drawn):
+    model = Policy(flags.model_name_or_path)
+    texts = [(prompt + chosen + [EOS])[: flags.max_seq_len] for prompt, chosen, _ in rows]
+    mask = mask_from([len(prompt) if flags.answer_only_loss else 1 for prompt, _, _ in rows], texts)
+    return train_on_rows(model, lambda: -model(texts)[mask].mean(), flags, rows, drawn)
+
+
+def reward(flags, rows, drawn):
+    """Bradley-Terry (Ouyang et al. 2022), averaged over the positions from the first difference on."""
+    model = Scorer(flags.model_name_or_path)
+
+    def pair_loss(prompt, *answers):
+        chosen, rejected = ((prompt + answer)[: flags.max_seq_len] for answer in answers)
+        good, bad = model([chosen, rejected])
+        positions = range(first_difference(chosen, rejected), max(len(chosen), len(rejected)))
+        margins = [good[min(t, len(chosen) - 1)] - bad[min(t, len(rejected) - 1)] for t in positions]
+        return -F.logsigmoid(torch.stack(margins)).mean()
+
+    return train_on_rows(model, lambda: torch.stack([pair_loss(*row) for row in rows]).mean(), flags, rows, drawn)
+
+
+def dpo(flags, rows, drawn):
+    """Rafailov et al. 2023, equation 7, with the label noise of conservative DPO."""
+    model, reference = Policy(flags.model_name_or_path), Policy(flags.model_name_or_path)
+    texts = [(prompt + answer + [EOS])[: flags.max_seq_len] for prompt, *answers in rows for answer in answers]
+    mask = mask_from([len(prompt) for prompt, *answers in rows for _ in answers], texts)
+
+    def loss():
+        chosen, rejected = ((model(texts) - reference(texts).detach()) * mask).sum(1).view(-1, 2).T
+        margin, noise = flags.beta * (chosen - rejected), flags.label_smoothing
+        return -((1 - noise) * F.logsigmoid(margin) + noise * F.logsigmoid(-margin)).mean()
+
+    return train_on_rows(model, loss, flags, rows, drawn)
+
+
+# Step 3.
+
+
+def drawn_token(logprobs, uniform, flags):
+    """The inverse of the distribution function, over the tokens that top-k and then top-p leave."""
+    if flags.greedy:
+        return int(logprobs.argmax())
+    probs = logprobs.exp()
+    ranked = probs.argsort(descending=True)[: flags.top_k or None]
+    before = (probs[ranked].cumsum(0) - probs[ranked]) / probs[ranked].sum()
+    kept = ranked[before < flags.top_p] if flags.top_p < 1 else ranked
+    cdf = torch.zeros_like(probs).index_copy(0, kept, probs[kept]).cumsum(0)
+    return int((cdf <= uniform * cdf[-1]).sum())
+
+
+def gae(rewards, values, gamma, lam):
+    """Schulman et al. 2016, equation 16, for one answer."""
+    advantages, later, next_value = [], 0, 0
+    for reward, value in zip(rewards.flip(0), values.flip(0), strict=True):
+        later, next_value = reward + gamma * next_value - value + gamma * lam * later, value
+        advantages.insert(0, later)
+    return torch.stack(advantages)
+
+
+def group_advantages(estimator, scores, kls, kl_ctl):
+    """For one prompt's answers. RLOO is Ahmadian et al. 2024; GRPO is Shao et al. 2024, with the KL in the reward."""
+    if estimator == "grpo":
+        return (scores - scores.mean()) / (scores.std() + 1e-6) - kl_ctl * (kls - kls.mean())
+    returns = scores - kl_ctl * kls
+    return torch.stack([own - torch.cat([returns[:n], returns[n + 1 :]]).mean() for n, own in enumerate(returns)])
+
+
+class LinearCritic(nn.Module):
+    """Where there is no reward model to start a critic from: a line through the actor's standardised features."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.zeros(width)), nn.Parameter(torch.zeros(1))
+
+    def forward(self, features):
+        return (features - self.mean) / self.deviation @ self.weight + self.bias
+
+
+class Rlhf:
+    """PPO (Schulman et al. 2017) with the KL penalty of Ziegler et al. 2019, or RLOO or GRPO in place of its critic."""
+
+    def __init__(self, flags, drawn, function):
+        self.flags, self.function, self.kl_ctl, self.prompts_seen = flags, function, flags.kl_ctl, 0
+        self.actor = Policy(flags.actor_model_name_or_path, flags.temperature)
+        self.reference = copy.deepcopy(self.actor)
+        self.judge = Scorer(flags.critic_model_name_or_path) if flags.critic_model_name_or_path else None
+        self.trainers = {"actor": Trainer(self.actor, flags, flags.max_steps, drawn["actor"], "actor_")}
+        self.critic, self.lam = None, flags.lam if flags.lam is not None else 0.95 if self.judge else 1.0
+        if flags.advantage_estimator == "gae":
+            self.critic = copy.deepcopy(self.judge) or LinearCritic(self.actor.model.config.hidden_size)
+            if not self.judge:
+                own = {"critic_learning_rate": flags.value_head_learning_rate, "critic_lora_dim": 0}
+                flags = SimpleNamespace(**vars(flags) | own)
+            self.trainers["critic"] = Trainer(self.critic, flags, flags.max_steps, drawn["critic"], "critic_")
+
+    def values(self, texts):
+        return self.critic(texts)[:, :-1] if self.judge else self.critic(self.actor.features(texts))
+
+    def score(self, prompt, answer):
+        flags, stopped = self.flags, answer[-1] == EOS
+        words = answer[:-1] if stopped else answer
+        by_model = float(self.judge([prompt + words])[0, -1]) if self.judge else 0
+        by_function = self.function(words) if flags.reward_function else 0
+        limit = flags.clip_reward_value
+        score = np.clip(by_model + by_function, -limit, limit) if limit else np.clip(by_model, -5, 5) + by_function
+        return float(score) - (0 if stopped else flags.missing_eos_penalty or 0)
+
+    def check_draws(self, answered):
+        flags, size = self.flags, self.flags.samples_per_prompt
+        for row, (prompt, answer) in enumerate(answered):
+            seed = [flags.seed, self.prompts_seen + row // size, row % size]
+            uniforms = np.random.default_rng(seed).random(flags.max_answer_seq_len, dtype=np.float32)
+            distributions = self.actor.distributions([prompt + answer])[0, len(prompt) - 1 :]
+            assert answer == [drawn_token(*pair, flags) for pair in zip(distributions, uniforms, strict=False)]
+            assert len(answer) == flags.max_answer_seq_len or answer[-1] == EOS
+        self.prompts_seen += len(answered) // size
+
+    @torch.no_grad()
+    def experience(self, answered):
+        """What is known of each (prompt, answer) under the weights that sampled it."""
+        self.check_draws(answered)
+        texts, samples = [prompt + answer for prompt, answer in answered], []
+        for text, (prompt, answer) in zip(texts, answered, strict=True):
+            old, reference = (model([text])[0, len(prompt) - 1 :] for model in (self.actor, self.reference))
+            score = self.score(prompt, answer)
+            samples.append(SimpleNamespace(text=text, start=len(prompt), old=old, kl=old - reference, score=score))
+        if isinstance(self.critic, LinearCritic) and not hasattr(self.critic, "mean"):
+            features = self.actor.features(texts)[mask_from([s.start for s in samples], texts)]
+            self.critic.mean, self.critic.deviation = features.mean(0), features.std(0, correction=0)
+            returns = [gae(self.rewards(s), 0 * s.old, self.flags.gamma, 1) for s in samples]
+            self.critic.bias.fill_(torch.cat(returns).mean())
+        for first in range(0, len(samples), self.flags.samples_per_prompt):
+            group = samples[first : first + self.flags.samples_per_prompt]
+            if self.critic:
+                for sample in group:
+                    sample.values = self.values([sample.text])[0, sample.start - 1 :]
+            else:
+                scores, kls = torch.tensor([[s.score, s.kl.sum()] for s in group]).T
+                advantages = group_advantages(self.flags.advantage_estimator, scores, kls, self.kl_ctl)
+                for sample, advantage in zip(group, advantages, strict=True):
+                    sample.advantage = advantage
+        return samples
+
+    def rewards(self, sample):
+        return F.pad(torch.tensor([sample.score]), (len(sample.kl) - 1, 0)) - self.kl_ctl * sample.kl
+
+    def update(self, samples, number, blocks):
+        flags, texts = self.flags, [sample.text for sample in samples]
+        mask = mask_from([sample.start for sample in samples], texts)
+        if self.critic:
+            advantages = torch.cat([gae(self.rewards(s), s.values, flags.gamma, self.lam) for s in samples])
+            old, new = torch.cat([sample.values for sample in samples]), self.values(texts)[mask]
+            near, returns = old + (new - old).clamp(-flags.cliprange_value, flags.cliprange_value), advantages + old
+            self.trainers["critic"].step(torch.maximum((new - returns) ** 2, (near - returns) ** 2).mean() / 2)
+        else:
+            advantages = torch.cat([sample.advantage.expand(len(sample.old)) for sample in samples])
+        if number <= flags.critic_warmup_steps:
+            return
+        if flags.whiten_advantages:
+            advantages = (advantages - advantages.mean()) / advantages.std(correction=0)
+        ratio = (self.actor(texts)[mask] - torch.cat([sample.old for sample in samples])).exp()
+        clipped = ratio.clamp(1 - flags.cliprange, 1 + flags.cliprange)
+        loss = -torch.minimum(ratio * advantages, clipped * advantages).mean()
+        if flags.unsupervised_dataset_name:
+            assert len(blocks) == len(samples)
+            loss = loss - flags.unsup_coef * self.actor(blocks).mean()
+        self.trainers["actor"].step(loss)
+        if flags.target_kl:
+            kl = sum(float(sample.kl.sum()) for sample in samples) / len(samples)
+            self.kl_ctl *= 1 + np.clip(kl / flags.target_kl - 1, -0.2, 0.2) / 2
+
+
+def rlhf(flags, rollouts, drawn, function, blocks):
+    """`rollouts` has, by the number of the update, each (prompt, answer) that was sampled just before it."""
+    run, queue, size = Rlhf(flags, drawn, function), [], flags.per_device_training_batch_size
+    per_round = flags.per_device_generation_batch_size * flags.generation_batches * flags.samples_per_prompt
+    for number in range(1, flags.max_steps + 1):
+        fresh = run.experience(rollouts[number]) if number in rollouts else []
+        while len(queue) < flags.gradient_accumulation_steps:
+            round, fresh = fresh[:per_round], fresh[per_round:]
+            assert len(round) == per_round
+            queue += [round[first : first + size] for first in range(0, per_round, size)] * flags.ppo_epochs
+        assert not fresh
+        run.update(sum(queue[: flags.gradient_accumulation_steps], []), number, blocks)
+        del queue[: flags.gradient_accumulation_steps]
+    return {role: trainer.history for role, trainer in run.trainers.items()}

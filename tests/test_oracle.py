@@ -1,0 +1,242 @@
+"""Whole runs against the oracle: every gradient and every weight, after each update.
+
+Runs are started by their flags, and watched where they hand their models to DeepSpeed, so nothing here depends on how
+dschat is laid out inside.
+"""
+
+import random
+from collections import defaultdict
+from dataclasses import fields
+from types import SimpleNamespace
+
+import deepspeed
+import oracle
+import pytest
+import tiny
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from dschat.recipes import RECIPES
+
+VOCABULARY = 24
+TUNING = {"weight_decay": 0, "lora_dim": 0, "lora_module_name": "layers.", "lora_learning_rate": 5e-4}
+# The defaults, as the manual gives them.
+EVERY_STEP = {
+    "gradient_accumulation_steps": 1, "lr_scheduler_type": "cosine", "num_warmup_steps": 0, "warmup_ratio": None,
+    "max_grad_norm": 1.0, "adam_betas": [0.9, 0.95], "lora_alpha": 1, "only_optimize_lora": False, "max_steps": None,
+}  # fmt: skip
+SUPERVISED = EVERY_STEP | TUNING | {
+    "learning_rate": 1e-3, "per_device_train_batch_size": 16, "max_seq_len": 512, "num_train_epochs": 1, "dropout": None,
+}  # fmt: skip
+DEFAULTS = {
+    "sft": SUPERVISED | {"answer_only_loss": False},
+    "reward": SUPERVISED | {"learning_rate": 5e-5},
+    "dpo": SUPERVISED | {"beta": 0.1, "label_smoothing": 0},
+    "rlhf": EVERY_STEP | {f"{role}_{name}": value for role in ("actor", "critic") for name, value in TUNING.items()} | {
+        "actor_learning_rate": 9.65e-6, "critic_learning_rate": 5e-6, "value_head_learning_rate": 1e-3,
+        "num_warmup_steps": 100, "critic_warmup_steps": 0, "per_device_generation_batch_size": 16,
+        "per_device_training_batch_size": 16, "generation_batches": 1, "samples_per_prompt": 1, "ppo_epochs": 1,
+        "max_answer_seq_len": 256, "seed": 1234, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "greedy": False,
+        "advantage_estimator": "gae", "kl_ctl": 0.1, "target_kl": None, "clip_reward_value": None, "gamma": 1.0,
+        "missing_eos_penalty": None, "cliprange": 0.2, "cliprange_value": 0.2, "lam": None, "whiten_advantages": False,
+        "unsupervised_dataset_name": None, "unsup_coef": 27.8, "reward_function": None,
+        "critic_model_name_or_path": None,
+    },
+}  # fmt: skip
+# Flags that choose the text, or where and in what pieces the work is done, or what is written. Other tests have them.
+NOT_IN_THE_MATHS = """
+    data_path eval_data_path sft_only_data_path data_split data_output_path data_encoding prompt_column chosen_column
+    rejected_column prompt_template split_special_tokens seed max_prompt_seq_len stop_strings eos_token add_eot_token
+    eot_token unsupervised_dataset_config_name num_train_epochs enable_test_mode test_stop_step
+    model_name_or_path actor_model_name_or_path tokenizer_name_or_path critic_tokenizer_name_or_path reward_label
+    trust_remote_code actor_dropout critic_dropout load_in_4bit dtype grad_accum_dtype
+    zero_stage actor_zero_stage critic_zero_stage offload offload_reference_model offload_reward_model compile_layers
+    micro_batch_tokens recompute_layers rollout_batch_size gpu_memory_gib host_memory_gib skip_memory_check
+    output_dir save_format save_steps save_total_limit resume max_runtime stall_timeout reward_timeout enable_ema
+    per_device_eval_batch_size eval_interval eval_iters eval_steps eval_prompts save_rollouts print_loss print_answers
+    print_answers_interval enable_tensorboard tensorboard_path enable_wandb local_rank deepspeed deepspeed_config
+"""
+
+ROWS = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "dropout": 0, "learning_rate": 3e-3}
+ADAM = {"max_grad_norm": 0.05, "adam_betas": [0.5, 0.7], "lr_scheduler_type": "linear"}
+IN_FULL = ROWS | ADAM | {"num_train_epochs": 4, "num_warmup_steps": 1, "weight_decay": 0.5, "max_seq_len": 7}
+LORA = {"lora_dim": 2, "lora_alpha": 6, "lora_module_name": "mlp", "lora_learning_rate": 2e-2}
+ONLY_LORA = ROWS | LORA | {"max_steps": 4, "warmup_ratio": 0.25, "only_optimize_lora": True, "max_grad_norm": 0}
+ROLLOUTS = {"max_answer_seq_len": 6, "num_warmup_steps": 0, "max_steps": 2, "actor_learning_rate": 1e-2}
+SIXES = ROLLOUTS | {"per_device_generation_batch_size": 6, "per_device_training_batch_size": 6}
+PPO = SIXES | {"critic_model_name_or_path": "<scorer>", "critic_learning_rate": 1e-2}
+GROUPS = ROLLOUTS | {"per_device_generation_batch_size": 3, "per_device_training_batch_size": 12, "kl_ctl": 0.5}
+GROUPS |= {"samples_per_prompt": 4, "reward_function": "<function>"}
+CASES = {
+    "sft": ("sft", IN_FULL | {"answer_only_loss": True}),
+    "sft lora": ("sft", {name: value for name, value in ONLY_LORA.items() if name != "learning_rate"}),
+    "reward": ("reward", IN_FULL),
+    "reward lora": ("reward", ONLY_LORA | {"max_grad_norm": 1.0}),
+    "dpo": ("dpo", IN_FULL | {"beta": 0.7, "label_smoothing": 0.2}),
+    "dpo lora": ("dpo", ONLY_LORA | {"only_optimize_lora": False, "max_grad_norm": 1.0}),
+    "dpo only lora": ("dpo", {name: value for name, value in ONLY_LORA.items() if name != "learning_rate"} | ADAM),
+    "ppo waiting": ("rlhf", PPO | {"generation_batches": 2, "cliprange": 0.05, "greedy": True}),
+    "ppo": ("rlhf", PPO),
+    "ppo reused": ("rlhf", PPO | ADAM | {
+        "ppo_epochs": 2, "cliprange": 0.05, "cliprange_value": 0.05, "gamma": 0.9, "lam": 0.7, "kl_ctl": 0.4,
+        "temperature": 0.7, "top_k": 12, "top_p": 0.9, "seed": 5, "whiten_advantages": True, "clip_reward_value": 2.5,
+        "missing_eos_penalty": 1.5, "actor_weight_decay": 0.5, "critic_weight_decay": 0.8, "max_steps": 4,
+        "reward_function": "<function>",
+    }),
+    "ppo lora": ("rlhf", PPO | {
+        "actor_lora_dim": 2, "actor_lora_module_name": "mlp", "actor_lora_learning_rate": 2e-2, "lora_alpha": 6,
+        "critic_lora_dim": 3, "critic_lora_module_name": "self_attn", "critic_lora_learning_rate": 3e-2,
+        "per_device_generation_batch_size": 3, "per_device_training_batch_size": 3, "gradient_accumulation_steps": 2,
+        "unsupervised_dataset_name": "<text>", "unsup_coef": 0.6,
+    }),
+    "ppo value head": ("rlhf", SIXES | {
+        "reward_function": "<function>", "value_head_learning_rate": 2e-2, "critic_warmup_steps": 1, "target_kl": 9,
+        "max_steps": 4,
+    }),
+    "rloo": ("rlhf", GROUPS | {"advantage_estimator": "rloo"}),
+    "grpo": ("rlhf", GROUPS | {"advantage_estimator": "grpo"}),
+    "grpo lora": ("rlhf", {name: value for name, value in GROUPS.items() if "_rate" not in name and "warm" not in name} | {
+        "advantage_estimator": "grpo", "actor_lora_dim": 2, "only_optimize_lora": True, "actor_lora_learning_rate": 0.1,
+        "kl_ctl": 0, "warmup_ratio": 0.25, "max_steps": 3, "max_grad_norm": 0.01,
+    }),
+}  # fmt: skip
+
+
+def low_words(words):
+    return 1.5 * sum(word < 4 for word in words)
+
+
+def as_text(words):
+    return "".join(f" w{word}" for word in words)
+
+
+def as_words(text):
+    return [int(word[1:]) for word in text.split()]
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    """Each word is one token, so the texts that a run writes down give back its tokens."""
+    folder, draw = tmp_path_factory.mktemp("oracle"), random.Random(0)
+    words = Tokenizer(models.WordLevel({"<eos>": 0} | {f"w{n}": n for n in range(1, VOCABULARY)}, "<eos>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    # Llama has no biases whose gradient is only rounding, which Adam would blow up.
+    shape = {"vocab_size": VOCABULARY, "attention_dropout": 0.3, "hidden_size": 16, "intermediate_size": 24}
+    policy = tiny.language_model(folder / "policy", "llama", **shape)
+    scorer = tiny.reward_model(folder / "scorer", "llama", scale=1.5, dschat={"closing_text": ""}, **shape)
+    for model in (policy, scorer):
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            (folder / model / name).unlink()
+        PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>").save_pretrained(model)
+
+    def some(least, most):
+        return draw.choices(range(1, VOCABULARY), k=draw.randint(least, most))
+
+    rows = [(some(1, 4), [1, 2, *some(0, 4)], [1, 3, *some(0, 4)]) for _ in range(6)]
+    blocks = [some(10, 10) for _ in range(6)]
+    (folder / "text.txt").write_text("".join(as_text(block) + "\n" for block in blocks))
+    (folder / "f.py").write_text(
+        "def f(answers): return [1.5 * sum(int(word[1:]) < 4 for word in answer.split()) for answer in answers]"
+    )
+    columns = [dict(zip(("prompt", "chosen", "rejected"), map(as_text, row), strict=True)) for row in rows]
+    data = tiny.write_jsonl(folder / "rows.jsonl", columns)
+    paths = {"<scorer>": scorer, "<function>": f"{folder}/f.py:f", "<text>": folder / "text.txt"}
+    return SimpleNamespace(folder=folder, policy=policy, paths=paths, rows=rows, blocks=blocks, data=data)
+
+
+def watch_engines(monkeypatch):
+    """For each model that trains: its first weights, then each update's gradients and the weights after it."""
+    initialize, watched = deepspeed.initialize, []
+
+    def watching(*, model, optimizer, **options):
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        history = []
+
+        def weights():
+            return {name: parameter.detach().clone() for name, parameter in trained.items()}
+
+        def note(*_):
+            history.append({"gradients": {name: p.grad.clone() for name, p in trained.items()}, "weights": weights()})
+
+        optimizer.register_step_post_hook(note)
+        watched.append((weights(), history))
+        return initialize(model=model, optimizer=optimizer, **options)
+
+    monkeypatch.setattr(deepspeed, "initialize", watching)
+    return watched
+
+
+def assert_agree(found, wanted, starts):
+    assert found.keys() == wanted.keys()
+    for role in found:
+        assert len(found[role]) == len(wanted[role]) >= 2
+        for number, (ours, theirs) in enumerate(zip(found[role], wanted[role], strict=True), 1):
+            assert ours["weights"].keys() == theirs["weights"].keys()
+            for name, start in starts[role].items():
+                where = f"{role}, update {number}, {name}"
+                gradient, weight = theirs["gradients"][name], theirs["weights"][name]
+                assert (ours["gradients"][name] - gradient).norm() <= 2e-3 * gradient.norm() + 1e-6, where
+                assert (ours["weights"][name] - weight).norm() <= 1e-2 * (weight - start).norm(), where
+
+
+def sampled(folder, answer_tokens):
+    rollouts = defaultdict(list)
+    for row in tiny.read_jsonl(folder / "rollouts.jsonl"):
+        rollouts[row["step"]].append((as_words(row["prompt"]), [*as_words(row["answer"]), oracle.EOS][:answer_tokens]))
+    return rollouts
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_makes_the_oracles_updates_and_every_flag_counts(tmp_path, world, monkeypatch, case):
+    command, changed = CASES[case]
+    changed = {name: world.paths.get(str(value), value) for name, value in changed.items()}
+    given = {"data_path": world.data, "eval_data_path": world.data, "data_output_path": world.folder / "cache"}
+    if command == "rlhf":
+        given |= {"actor_model_name_or_path": world.policy, "data_split": "0,0,1", "max_prompt_seq_len": 4}
+        given |= {"save_rollouts": True, "rollout_batch_size": 5}
+    else:
+        model = world.paths["<scorer>"] if command == "reward" else world.policy
+        given |= {"model_name_or_path": model, "data_split": "1,0,0" if command == "sft" else "0,1,0"}
+        changed = {"max_seq_len": 64} | changed
+    watched = watch_engines(monkeypatch)
+    tiny.run(command, **given | changed, dtype="fp32", micro_batch_tokens=30, output_dir=tmp_path)
+    roles = dict(zip(["actor", "critic"] if command == "rlhf" else ["model"], watched, strict=False))
+    starts, found = ({role: pair[part] for role, pair in roles.items()} for part in range(2))
+
+    def by_oracle(changes):
+        flags = SimpleNamespace(**DEFAULTS[command] | given | changes)
+        if command != "rlhf":
+            return getattr(oracle, command)(flags, world.rows, starts)
+        return oracle.rlhf(flags, sampled(tmp_path, changed["max_answer_seq_len"]), starts, low_words, world.blocks)
+
+    wanted = by_oracle(changed)
+    assert_agree(found, wanted, starts)
+    main = next(iter(wanted.values()))
+    assert tiny.metrics(tmp_path, "grad_norm")[-len(main) :] == pytest.approx([u["grad_norm"] for u in main], rel=2e-3)
+
+    # Had the run ignored any one of its flags, the comparison above would have failed.
+    for name, value in CASES[case][1].items():
+        if value != DEFAULTS[command][name] and first_case_with(command, name) == case:
+            with pytest.raises((AssertionError, KeyError, TypeError)):
+                assert_agree(found, by_oracle(changed | {name: DEFAULTS[command][name]}), starts)
+                pytest.fail(f"--{name} makes no difference in this case")
+
+
+def first_case_with(command, name):
+    """That sets the flag to something other than its default."""
+    default = DEFAULTS[command].get(name)
+    matches = (case for case, (own, flags) in CASES.items() if own == command and flags.get(name, default) != default)
+    return next(matches, None)
+
+
+@pytest.mark.parametrize("command", DEFAULTS)
+def test_every_flag_that_enters_the_maths_is_in_a_case(command):
+    names = {flag.name for flag in fields(RECIPES[command][0]) if flag.metadata and not flag.metadata["no_effect"]}
+    assert not [name for name in names - set(NOT_IN_THE_MATHS.split()) if not first_case_with(command, name)]
+
+
+def test_the_oracle_shares_no_code_with_the_product():
+    assert "import dschat" not in (text := (tiny.ROOT / "tests/oracle.py").read_text()) and "from dschat" not in text
+    scores, kls = torch.tensor([[1.0, 2, 6], [3, 0, 0]])
+    assert oracle.group_advantages("rloo", scores, kls, 0.5).tolist() == [-4.5, -0.75, 5.25]
