@@ -1,0 +1,119 @@
+"""Stand-ins for what only a card computes, in plain torch and with the real kernels' rules for their inputs.
+
+Under TRITON_INTERPRET=1 the Triton kernels are the real ones.
+"""
+
+import importlib
+import itertools
+import os
+
+import torch
+
+from pretend_card.state import card, side_of, tensors_in, unseen
+
+PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
+flash_library = torch.library.Library("aten", "IMPL")
+
+
+def compute(operation, args, kwargs):
+    """16-bit products are summed in fp32, as on a card. Most CPUs are also very slow at them otherwise."""
+    if operation._overloadpacket.__name__ not in PRODUCTS or args[0].is_meta:
+        return operation(*args, **kwargs)
+    matrices, has_out_dtype = tensors_in(args), operation._overloadname == "dtype"
+    if args[0].element_size() > 2 and not has_out_dtype:
+        return operation(*args, **kwargs)
+    assert len({matrix.dtype for matrix in matrices}) == 1, "mat1 and mat2 must have the same dtype"
+    assert not has_out_dtype or side_of(args[0]) == "cuda", "only CUDA has out_dtype"
+    options = {name: value for name, value in kwargs.items() if name != "out"}
+    wide = operation._overloadpacket.default(*(matrix.float() for matrix in matrices), **options)
+    if operation._schema.is_mutable:
+        return kwargs.get("out", args[0]).copy_(wide)
+    return wide.to(args[-1] if has_out_dtype else args[0].dtype)
+
+
+def _sequences(query, key, value, bounds, longest, dropout, seed, scale, window):
+    """For each: its place, [heads, tokens, dim] of q, k and v in fp32, its probabilities, and its dropout factors."""
+    generator, group = torch.Generator().manual_seed(int(seed[0])), query.shape[1] // key.shape[1]
+    for start, end in itertools.pairwise(bounds.tolist()):
+        assert end - start <= longest
+        q, k, v = (tensor[start:end].float().transpose(0, 1) for tensor in (query, key, value))
+        k, v = k.repeat_interleave(group, 0), v.repeat_interleave(group, 0)
+        age = torch.arange(end - start)[:, None] - torch.arange(end - start)
+        hidden = (age < 0) | (age > (longest if window is None or window < 0 else window))
+        probs = (q @ k.mT * scale).masked_fill(hidden, -torch.inf).softmax(2)
+        kept = (torch.rand(probs.shape, generator=generator) >= dropout) / (1 - dropout) if dropout else 1
+        yield slice(start, end), q, k, v, probs, kept
+
+
+def flash_forward(query, key, value, bounds, _, longest, __, dropout, *switches, scale, **options):
+    assert all(t.dtype in (torch.half, torch.bfloat16) and t.stride(2) == 1 for t in (query, key, value))
+    assert bounds.dtype == torch.int32 and query.shape[2] % 8 == 0 and query.shape[2] <= 256 and dropout < 1
+    assert options["window_size_right"] == 0 and query.shape[1] % key.shape[1] == 0
+    seed, mixed = torch.randint(2**62, (2,)) if dropout else torch.zeros(2), query.new_empty(query.shape)
+    window = options.get("window_size_left")
+    for rows, _, _, v, probs, kept in _sequences(query, key, value, bounds, longest, dropout, seed, scale, window):
+        mixed[rows] = (probs * kept @ v).transpose(0, 1)
+    return mixed, torch.zeros(query.shape[1], len(query)), seed, torch.empty(()), query.new_empty(0)
+
+
+def flash_backward(by_mixed, query, key, value, *saved, scale, **options):
+    _, _, bounds, _, longest, _, dropout, _, seed, _ = saved
+    gradients, window = [t.new_empty(t.shape) for t in (query, key, value)], options.get("window_size_left")
+    for rows, q, k, v, probs, kept in _sequences(query, key, value, bounds, longest, dropout, seed, scale, window):
+        by_output = by_mixed[rows].float().transpose(0, 1)
+        by_probs = by_output @ v.mT * kept
+        by_scores = probs * (by_probs - (by_probs * probs).sum(2, keepdim=True)) * scale
+        parts = by_scores @ k, by_scores.mT @ q, (probs * kept).mT @ by_output
+        for gradient, part in zip(gradients, parts, strict=True):
+            gradient[rows] = part.unflatten(0, (gradient.shape[1], -1)).sum(1).transpose(0, 1)
+    return tuple(gradients)
+
+
+def decode_attention(query, key, value, keys, values, position, scale, window=0, splits=None):
+    assert keys.is_contiguous() and values.is_contiguous() and all(t.stride(2) == 1 for t in (query, key, value))
+    card.counts["decode kernel"] += 1
+    rows, slots = (torch.arange(size, device=query.device) for size in (len(query), keys.shape[2]))
+    keys[rows, :, position], values[rows, :, position] = key, value
+    age = position[:, None] - slots
+    hidden = ((age < 0) | (age >= (window or len(slots))))[:, None, None]
+    keys, values = (cache.float().masked_fill(hidden.mT, 0) for cache in (keys, values))  # the kernel never reads them
+    scores = query.float().unflatten(1, (keys.shape[1], -1)) @ keys.mT * scale
+    return (scores.masked_fill(hidden, -torch.inf).softmax(3) @ values).flatten(1, 2).to(query.dtype)
+
+
+def turn(query, key, cos, sin, direction):
+    card.counts["rotary kernel"] += 1
+    half = cos.shape[1] // 2
+    cos, sin = cos[:, None, :half].float(), sin[:, None, :half].float() * direction
+
+    def turned(heads):
+        x, y, rest = heads.float().split([half, half, heads.shape[2] - 2 * half], 2)
+        return torch.cat([x * cos - y * sin, y * cos + x * sin, rest], 2).to(heads.dtype).contiguous()
+
+    return turned(query), turned(key)
+
+
+def _interpret_as_launches():
+    from triton.runtime.interpreter import InterpretedFunction
+
+    interpret = InterpretedFunction.run
+
+    def launch(kernel, *args, **options):
+        assert all(side_of(t) == "cuda" for t in tensors_in(args)), "Triton cannot read a tensor on the host"
+        assert torch.bfloat16 not in (t.dtype for t in tensors_in(args)), "the interpreter's bf16 is wrong; use fp16"
+        card.counts[f"triton {kernel.fn.__name__}"] += 1
+        with unseen():
+            if card.capturing:
+                return card.capturing.record(lambda *args: interpret(kernel, *args, **options), *args)
+            return interpret(kernel, *args, **options)
+
+    InterpretedFunction.run = launch
+
+
+def install():
+    flash_library.impl("_flash_attention_forward", flash_forward, "CPU")
+    flash_library.impl("_flash_attention_backward", flash_backward, "CPU")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return _interpret_as_launches()
+    importlib.import_module("dschat.utils.rollout.kernel").decode_attention = decode_attention
+    importlib.import_module("dschat.utils.model.rotary_kernel").turn = turn
