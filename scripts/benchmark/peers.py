@@ -35,13 +35,13 @@ def _prompts(files: Files, count: int) -> dict[str, Tensor]:
 
 
 def language_model(files: Files) -> Any:
-    return AutoModelForCausalLM.from_pretrained(files.actor, dtype=DTYPE).to(DEVICE).eval()
+    return AutoModelForCausalLM.from_pretrained(files.actor, dtype=DTYPE, use_kernels=False).to(DEVICE).eval()
 
 
 def scalar_model(files: Files) -> Any:
     renames = {r"^rwtransformer\.": "", r"^v_head\.": "score."}
     model = AutoModelForSequenceClassification.from_pretrained(
-        files.reward, dtype=DTYPE, num_labels=1, key_mapping=renames
+        files.reward, dtype=DTYPE, num_labels=1, key_mapping=renames, use_kernels=False
     )
     return model.to(DEVICE).eval()
 

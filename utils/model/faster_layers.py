@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from dschat.utils.model.logprobs import Float32Head
 from dschat.utils.model.lora import ADAPTER, lora_layers
 
 
@@ -36,5 +37,5 @@ class InPlaceLoraLinear(lora.Linear):
 def add_adapters_in_place(model: nn.Module) -> None:
     """Not under ZeRO-3, which gathers a weight only when its module is called."""
     for layer in lora_layers(model).values():
-        if type(layer) is lora.Linear:
+        if type(layer) is lora.Linear and not isinstance(layer.base_layer, Float32Head):
             layer.__class__ = InPlaceLoraLinear

@@ -17,6 +17,7 @@ from dschat.utils import log
 from dschat.utils.errors import UserError, brief
 from dschat.utils.model import faster_layers, lora
 from dschat.utils.model.families import output_width
+from dschat.utils.model.logprobs import keep_logits_in_float32
 from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel, ValueModel
 from dschat.utils.model.source import ModelSource
 from dschat.utils.model.spec import ModelSpec
@@ -87,6 +88,7 @@ def _pretrained(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Pr
             model, report = _model_class(spec).from_pretrained(
                 source.name, config=_config(spec), trust_remote_code=source.trust_remote_code,
                 output_loading_info=True, ignore_mismatched_sizes=True, **options,
+                use_kernels=False,  # on a card, transformers would fetch layers from the hub and swap them in unchecked
             )  # fmt: skip
     except (OSError, ValueError) as error:
         raise UserError(f"{source.label} does not load as the {spec.role}: {brief(error)}") from None
@@ -127,6 +129,10 @@ def _grow_embeddings(model: PreTrainedModel, vocabulary: int) -> None:
 def _assemble(spec: ModelSpec, model: PreTrainedModel, value_head: Tensor | None, with_weights: bool) -> PackedModel:
     _grow_embeddings(model, spec.vocabulary)
     faster_layers.use_torch_kernels(model)
+    if spec.head == "classifier":
+        keep_logits_in_float32([module for module in model.modules() if isinstance(module, nn.Linear)][-1])
+    else:
+        keep_logits_in_float32(model.get_output_embeddings())
     packed: PackedModel
     if value_head is not None:
         packed = ValueModel(model, value_head, spec.label)

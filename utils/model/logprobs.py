@@ -1,10 +1,14 @@
 """Log-probs of given tokens from hidden states, without ever holding the logits of all of them."""
 
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+from dschat.utils import log
+from dschat.utils.errors import brief
 
 CUDA_SLICE_LOGITS = 2**26
 CPU_SLICE_LOGITS = 7 * 2**20  # under the 32 MiB above which glibc maps each allocation afresh
@@ -14,11 +18,58 @@ def slice_tokens(vocabulary: int, on_cuda: bool) -> int:
     return max(1, (CUDA_SLICE_LOGITS if on_cuda else CPU_SLICE_LOGITS) // vocabulary)
 
 
+@cache
+def _has_float32_results(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the card can multiply 16-bit matrices and keep the fp32 sums."""
+    rows = torch.arange(256, device=device).view(16, 16).to(dtype)
+    try:
+        torch.testing.assert_close(torch.mm(rows, rows.T, out_dtype=torch.float32), rows.float() @ rows.float().T)
+    except (RuntimeError, AssertionError) as error:
+        log.warn(f"16-bit products with fp32 results failed their check ({brief(error)}); the head runs in fp32.")
+        return False
+    return True
+
+
 def head_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """With no gradients. On CPU, oneDNN takes few rows by a wide matrix up to twice as fast as the default BLAS."""
-    if hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    """With no gradients, and always in fp32: Pythia's logits pass 1,000, where bf16 moves in steps of 8."""
+    if hidden.is_cuda and hidden.dtype != torch.float32 and _has_float32_results(hidden.dtype, hidden.device):
+        logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
+        return logits if bias is None else logits.add_(bias)
+    hidden, weight, bias = hidden.float(), weight.float(), None if bias is None else bias.float()
+    # On CPU, oneDNN takes few rows by a wide matrix up to twice as fast as the default BLAS.
+    if hidden.is_cpu and torch.backends.mkldnn.is_available():
         return torch.ops.aten.linear(hidden.to_mkldnn(), weight, bias).to_dense()  # ZeRO-3 replaces F.linear
     return F.linear(hidden, weight, bias)
+
+
+class _WholeLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight  # the Parameter itself, as in `SlicedLogprobs`
+        ctx.save_for_backward(hidden)
+        return head_logits(hidden, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden,), (_, weight_trains, bias_trains) = ctx.saved_tensors, ctx.needs_input_grad
+        by_logits = gradients[0].to(hidden.dtype)
+        by_weight = by_logits.T @ hidden if weight_trains else None
+        return by_logits @ ctx.weight, by_weight, by_logits.sum(0) if bias_trains else None
+
+
+class Float32Head(nn.Linear):
+    """Gives fp32 logits wherever a model's own forward calls its head: on the plain path, and in `generate`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dtype == torch.float32:
+            return super().forward(input)
+        logits = _WholeLogits.apply(input.reshape(-1, input.shape[-1]), self.weight, self.bias)
+        return logits.view(*input.shape[:-1], logits.shape[1])
+
+
+def keep_logits_in_float32(head: nn.Module | None) -> None:
+    if type(head) is nn.Linear:
+        head.__class__ = Float32Head
 
 
 def log_distribution(logits: Tensor, vocabulary: int, temperature: float) -> Tensor:
@@ -71,7 +122,9 @@ class SlicedLogprobs(torch.autograd.Function):
             if gradients[1] is not None:
                 factor = factor - gradients[1][rows, None] / temperature * (logprobs + entropy[rows, None])
             by_logits = logprobs.exp_().mul_(factor).scatter_add_(1, targets[rows, None], by_chosen[rows])
-            # The logits' buffer has the weight's type and full width, which the fast matrix kernels want.
+            # The fast matrix kernels want the weight's type and full width.
+            if logits.dtype != weight.dtype:
+                logits = torch.empty_like(logits, dtype=weight.dtype)
             logits[:, :vocabulary], logits[:, vocabulary:] = by_logits, 0
             torch.mm(logits, weight, out=by_hidden[rows])
             if by_weight is not None:
