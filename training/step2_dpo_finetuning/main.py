@@ -11,12 +11,12 @@ if __name__ == "__main__":  # run as part of this checkout, installed or not
 
     run_script(__file__)
 
-import torch
+import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
 from dschat.utils.config import SupervisedConfig
-from dschat.utils.data.packing import Pack, sum_by_sequence
+from dschat.utils.data.packing import Pack, on_device, sum_by_sequence
 from dschat.utils.data.tokenizing import Encoded
 from dschat.utils.flags import flag
 from dschat.utils.runtime import ranks
@@ -66,7 +66,7 @@ class DPO(Recipe):
 
     def measure(self, rows: Sequence[tuple[Encoded, list[float]]]) -> dict[str, Tensor]:
         pairs, reference = zip(*rows, strict=True)
-        log_ratios = summed_logprobs(self.model, pairs) - torch.tensor(reference, device=ranks.device())
+        log_ratios = summed_logprobs(self.model, pairs) - on_device(np.array(reference, np.float32), ranks.device())
         chosen, rejected = (self.config.beta * log_ratios).unbind(1)
         loss = dpo_loss(chosen, rejected, self.config.label_smoothing)
         return {"loss": loss, "chosen_score": chosen, "rejected_score": rejected, "acc": (chosen > rejected).float()}

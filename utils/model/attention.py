@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import varlen
 from transformers import AttentionInterface, PreTrainedConfig
 
 from dschat.utils.data.packing import Pack
@@ -76,15 +75,10 @@ def attend_each(pack: Pack, heads: Heads) -> Tensor:
 
 
 def attend_varlen(pack: Pack, heads: Heads) -> Tensor:
-    """One flash-attention call for the pack. CUDA and 16 bits only; the kernel has no dropout."""
-    if heads.dropout:
-        return attend_each(pack, heads)
-    options: dict[str, Any] = {"scale": heads.scale, "window_size": (heads.window - 1, 0)}
-    if "enable_gqa" in (varlen.varlen_attn.__kwdefaults__ or {}):  # torch 2.11 groups heads without being asked
-        options["enable_gqa"] = True
+    """One flash-attention call for the pack, on CUDA in 16 bits. torch's `varlen_attn` makes it with no dropout."""
     longest = max(pack.lengths)
-    mixed = varlen.varlen_attn(
-        heads.query, heads.key, heads.value, pack.bounds, pack.bounds, longest, longest, **options
-    )
-    assert isinstance(mixed, Tensor)
-    return mixed
+    return torch.ops.aten._flash_attention_forward(
+        heads.query, heads.key, heads.value, pack.bounds, pack.bounds, longest, longest, heads.dropout,
+        is_causal=not heads.window, return_debug_mask=False, scale=heads.scale,
+        window_size_left=heads.window - 1, window_size_right=0,
+    )[0]  # fmt: skip

@@ -1,6 +1,6 @@
 """Start-up checks of the packed paths against a model's own plain forward."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from dschat.utils import log
 from dschat.utils.data.packing import Pack
-from dschat.utils.errors import brief
 from dschat.utils.model import rotary
 from dschat.utils.model.attention import Heads, attend_each
-from dschat.utils.model.families import FAMILIES, family_of, layers_of, position_limit
+from dschat.utils.model.families import FAMILIES, family_of, layers_of
+from dschat.utils.model.flash_check import check_flash
 from dschat.utils.model.loading import place, sharing_copy
+from dschat.utils.model.logprobs import Float32Head
 from dschat.utils.model.packed import LanguageModel, PackedModel, Paths
+from dschat.utils.model.probes import failure_of, probe_texts, random_like, require_close, require_close_logits
 from dschat.utils.overriding import overridden
 
 
@@ -39,28 +41,6 @@ def short_copy(model: PackedModel, dtype: torch.dtype, device: torch.device) -> 
         short = sharing_copy(model, aliases)
     place(short, dtype, device)
     return short
-
-
-def probe_texts(model: PackedModel) -> list[list[int]]:
-    rows, limit = len(model.model.get_input_embeddings().weight), position_limit(model.model.config) or 32
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randint(rows, (min(length, limit),), generator=generator).tolist() for length in (21, 5, 12)]
-
-
-def require_close(found: Tensor, wanted: Tensor) -> None:
-    tolerance = 2e-3 if wanted.dtype == torch.float32 else 5e-2
-    error = float((found.float() - wanted.float()).norm() / wanted.float().norm().clamp(min=1e-12))
-    if not error <= tolerance:
-        raise ArithmeticError(f"it differs from the plain forward by {error:.1e}")
-
-
-def failure_of(check: Callable[[], None]) -> str | None:
-    """An unknown family may fail a fast path in any way, and each of them only means that the path is not for it."""
-    try:
-        check()
-    except Exception as error:
-        return brief(error)
-    return None
 
 
 def _whole_pack(model: PackedModel, texts: list[list[int]]) -> Pack:
@@ -94,17 +74,12 @@ def _check_packing(model: PackedModel) -> None:
     require_close(found, _plain_hidden(model, texts))
 
 
-def _check_varlen(model: PackedModel) -> None:
-    pack, results = _whole_pack(model, probe_texts(model)), []
-    embedding = model.model.get_input_embeddings().weight.requires_grad_()
-    with torch.enable_grad():
-        for paths in (Paths("each"), Paths("varlen")):
-            model.paths = paths
-            hidden = model.hidden_states(pack)
-            direction = torch.arange(hidden.numel(), device=hidden.device).sin().view_as(hidden)
-            results.append((hidden.detach(), *torch.autograd.grad((hidden * direction).sum(), embedding)))
-    for wanted, found in zip(*results, strict=True):
-        require_close(found, wanted)
+def _check_flash(model: PackedModel, with_dropout: bool) -> None:
+    try:
+        for is_training in {False, with_dropout}:
+            check_flash(model.train(is_training))
+    finally:
+        model.eval()
 
 
 def check_rotary(model: PackedModel) -> None:
@@ -120,8 +95,7 @@ def check_rotary(model: PackedModel) -> None:
         model.hidden_states(pack)
     query, key, cos, sin = calls[0]
     # Random heads in the real layout: trained ones have a few features so large that they would hide the rest.
-    heads = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in (query, key)]
-    heads, results = [tensor.normal_().requires_grad_() for tensor in heads], []
+    heads, results = [random_like(tensor).requires_grad_() for tensor in (query, key)], []
     with torch.enable_grad():
         for function in (stock, rotary.rotate):
             turned = function(heads[0], heads[1], cos, sin)
@@ -131,17 +105,16 @@ def check_rotary(model: PackedModel) -> None:
 
 
 def _check_head(model: LanguageModel) -> None:
-    if type(model.head) is not nn.Linear or getattr(model.model.config, "final_logit_softcapping", None):
+    if type(model.head) not in (nn.Linear, Float32Head) or getattr(model.model.config, "final_logit_softcapping", None):
         raise NotImplementedError("its head is not a plain linear layer")
     text = probe_texts(model)[0]
     ids = torch.tensor([text], device=model.device)
     wanted = model.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
-    found = model.head(_plain_hidden(model, [text]))
-    require_close(found, wanted.to(found.dtype))
+    require_close_logits(model.head(_plain_hidden(model, [text])), wanted, model.model.dtype)
 
 
 @torch.no_grad()
-def check_training_paths(short: PackedModel, role: str) -> Paths:
+def check_training_paths(short: PackedModel, role: str, with_dropout: bool = False) -> Paths:
     paths = Paths()
     if isinstance(short, LanguageModel):
         if reason := failure_of(lambda: _check_head(short)):
@@ -155,7 +128,7 @@ def check_training_paths(short: PackedModel, role: str) -> Paths:
     paths = replace(paths, packing="each")
     if short.device.type != "cuda" or short.model.dtype == torch.float32:
         return paths
-    if reason := failure_of(lambda: _check_varlen(short)):
+    if reason := failure_of(lambda: _check_flash(short, with_dropout)):
         log.warn(f"Flash attention failed its check for the {role} ({reason}); attention runs sequence by sequence.")
     else:
         paths = replace(paths, packing="varlen")

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from dschat.utils import log
-from dschat.utils.model.checks import failure_of, require_close
 from dschat.utils.model.families import layers_of
 from dschat.utils.model.packed import PackedModel
+from dschat.utils.model.probes import failure_of, require_close
 from dschat.utils.model.spec import ModelSpec
 
 MIN_TOKENS = 2  # torch.compile would treat a length of 1 as a case of its own

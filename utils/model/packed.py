@@ -19,7 +19,8 @@ from dschat.utils.model.logprobs import SlicedLogprobs, whole_logprobs
 from dschat.utils.model.rotary import own_rotary
 from dschat.utils.model.spec import ModelSpec
 
-Decoding = Literal["graph", "kernel", "cache", "plain"]
+Decoding = Literal["graph", "kernel", "cache_graph", "cache", "plain"]  # "kernel" attends by Triton, "cache" by torch
+GRAPHED: dict[Decoding, Decoding] = {"kernel": "graph", "cache": "cache_graph"}  # the same step, replayed
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from dschat.utils import log
 from dschat.utils.errors import RunError
 from dschat.utils.memory.chunks import Chunks
 from dschat.utils.model.fusing import fused
-from dschat.utils.model.packed import LanguageModel
+from dschat.utils.model.packed import GRAPHED, LanguageModel
 from dschat.utils.overriding import overridden
 from dschat.utils.rollout.joining import joined_projections
 from dschat.utils.rollout.plain import generate_plainly
@@ -77,4 +77,4 @@ class Decoder:
             return generate_plainly(self.model, requests, sampling, self.device, self._agree)
         wave = Wave(self.model, requests, sampling, self.device)
         wave.prefill(self.chunks.prefill_tokens, self._agree)
-        return wave.decode(self._agree, use_graph=self.model.paths.decoding == "graph" and not self.lockstep)
+        return wave.decode(self._agree, use_graph=self.model.paths.decoding in GRAPHED.values() and not self.lockstep)

@@ -6,6 +6,9 @@ from functools import cache
 import torch
 
 CAPTURE_ROOM_BYTES = 4 * 2**30
+# Each new pool reserves over twice the card's size in address space, so all graphs share one. A pool ends with the
+# last of its graphs, so the newest is kept, though it is never replayed again.
+_newest: list[torch.cuda.CUDAGraph] = []
 
 
 @cache
@@ -24,16 +27,21 @@ def _make_room() -> None:
 
 
 def run_and_capture(step: Callable[[], None]) -> Callable[[], None]:
-    """Runs `step` once, which compiles and warms its kernels, and returns its replay."""
+    """Runs `step` once, which compiles and warms its kernels, and returns its replay.
+
+    The replay is good until the next call, whose graph takes over its memory.
+    """
     side, graph = _side_stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         step()
         side.synchronize()
         _make_room()
-        graph.capture_begin(capture_error_mode="thread_local")  # so that NCCL's watchdog thread cannot break it
+        # thread_local, so that NCCL's watchdog thread cannot break the capture.
+        graph.capture_begin(_newest[0].pool() if _newest else None, capture_error_mode="thread_local")
         try:
             step()
         finally:
             graph.capture_end()
+    _newest[:] = [graph]
     return graph.replay

@@ -81,6 +81,10 @@ def constants(heads: int, kv_heads: int, dim: int, window: int, splits: int) -> 
     }  # fmt: skip
 
 
+def splits_for(rows: int, kv_heads: int) -> int:
+    return min(16, triton.next_power_of_2(triton.cdiv(BUSY_PROGRAMS, rows * kv_heads)))
+
+
 def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, position: Tensor,
     scale: float, window: int = 0, splits: int | None = None,
@@ -92,7 +96,7 @@ def decode_attention(
     """
     (rows, heads, dim), (_, kv_heads, capacity, _) = query.shape, keys.shape
     assert query.stride(2) == key.stride(2) == value.stride(2) == 1 and value.shape[2] == dim
-    splits = splits or min(16, triton.next_power_of_2(triton.cdiv(BUSY_PROGRAMS, rows * kv_heads)))
+    splits = splits or splits_for(rows, kv_heads)
     sizes = constants(heads, kv_heads, dim, window, splits)
     out = query.new_empty(rows, heads, dim)
     parts = query.new_empty(rows * heads, splits, dim, dtype=torch.float32) if splits > 1 else out

@@ -27,7 +27,7 @@ class Wave:
         self.model, self.requests, self.sampling, self.device = model, requests, sampling, device
         rows, self.longest_prompt = len(requests), max(len(request.prompt) for request in requests)
         self.cache = KVCache(model, rows, self.longest_prompt + sampling.max_tokens)
-        self.steps_done = 0
+        self.steps_done, self.is_replayed = 0, False
         # By request. A graph replays fixed addresses, so a step updates all of these in place.
         self.uniforms = on_device(sampling.uniforms(requests), device)
         self.tokens = torch.zeros(rows, sampling.max_tokens, dtype=torch.long, device=device)
@@ -49,7 +49,9 @@ class Wave:
             self.cache.prefill([prompts[i] for i in chunk], [groups[i] for i in chunk], self.device)
 
     def step(self) -> None:
-        logits = self.cache.next_logits(self.token, self.position, span=self.longest_prompt + self.steps_done)
+        # A graph's shapes are fixed, so there torch's attention must span the whole cache.
+        span = self.cache.capacity if self.is_replayed else self.longest_prompt + self.steps_done
+        logits = self.cache.next_logits(self.token, self.position, span)
         uniform = self.uniforms[self.request, self.column][:, None]
         token, logprob = self.sampling.draw(logits, uniform, self.model.vocabulary, self.model.temperature)
         self.tokens[self.request, self.column], self.logprobs[self.request, self.column] = token[:, 0], logprob[:, 0]
@@ -60,6 +62,7 @@ class Wave:
 
     def decode(self, agree: Agree, use_graph: bool) -> list[Answer]:
         replay: Callable[[], None] | None = None
+        self.is_replayed = use_graph
         steps_per_look = CUDA_STEPS_PER_LOOK if self.device.type == "cuda" else 1
         while self.steps_done < self.sampling.max_tokens:
             if use_graph and replay is None:

@@ -21,6 +21,12 @@ from dschat.utils.runtime import ranks, watchdog, zero
 from dschat.utils.runtime.frozen import Frozen
 from dschat.utils.runtime.trained import Trained
 
+PACKINGS = {
+    "varlen": "fast path (packed, flash attention)",
+    "each": "fast path (packed, attention sequence by sequence)",
+    "plain": "plain path (padded)",
+}
+
 
 @dataclass(frozen=True)
 class Builder:
@@ -32,26 +38,25 @@ class Builder:
     def dtype(self) -> torch.dtype:
         return ranks.resolve_dtype(self.config.dtype)
 
-    def _load(self, spec: ModelSpec, sampling: Sampling | None = None) -> PackedModel:
+    def _load(self, spec: ModelSpec, with_dropout: bool = False, sampling: Sampling | None = None) -> PackedModel:
         watchdog.enter(f"loading the {spec.role}")
         zero.require_support(self.dtype)
         torch.manual_seed(self.config.seed)
         model = load_mapped(spec, self.dtype, ranks.device())
         if not isinstance(model, Classifier):
-            self._choose_paths(model, spec, sampling)
+            self._choose_paths(model, spec, with_dropout, sampling)
         if spec.zero_stage == 3:
             zero.shard(model, self.dtype, spec.offload)
         else:
             place(model, self.dtype, ranks.device())
         return model
 
-    def _choose_paths(self, model: PackedModel, spec: ModelSpec, sampling: Sampling | None) -> None:
+    def _choose_paths(self, model: PackedModel, spec: ModelSpec, with_dropout: bool, sampling: Sampling | None) -> None:
         short = short_copy(model, self.dtype, ranks.device())
-        short.paths = check_training_paths(short, spec.role)
-        packing = "plain path (padded)" if short.paths.packing == "plain" else "fast path (packed)"
-        line = f"The {spec.role} is {family_of(model.model).name}. Batches: {packing}."
+        short.paths = check_training_paths(short, spec.role, with_dropout)
+        line = f"The {spec.role} is {family_of(model.model).name}. Batches: {PACKINGS[short.paths.packing]}."
         if sampling and isinstance(short, LanguageModel):
-            decoding = check_decoding(short, sampling)
+            decoding = check_decoding(short, sampling, with_graphs=self.chunks.gather_actor)
             short.paths = replace(short.paths, decoding=decoding)
             line += f" Decoding: {DESCRIPTIONS[decoding]}."
         model.paths = short.paths
@@ -64,7 +69,7 @@ class Builder:
         return Trained.of(model, spec, self.config, self.updates, with_dropout)
 
     def trained(self, spec: ModelSpec, with_dropout: bool = True, sampling: Sampling | None = None) -> Trained:
-        return self._engine(self._load(spec, sampling), spec, with_dropout)
+        return self._engine(self._load(spec, with_dropout, sampling), spec, with_dropout)
 
     def frozen(self, spec: ModelSpec) -> Frozen:
         return Frozen.of(self._load(spec), spec, self.dtype)
@@ -77,7 +82,7 @@ class Builder:
             if spec.only_fresh_adapters_train:
                 return trained, Frozen(trained.module, trained, partial(adapters_off, trained.module))
             return trained, self.frozen(reference)
-        model = self._load(spec, sampling)
+        model = self._load(spec, with_dropout, sampling)
         copy, shared = reference_of(model), set(model.parameters())
         own = [parameter for parameter in copy.parameters() if parameter not in shared]
         log.say(f"The reference shares the {spec.role}'s frozen weights, and copies {sum(map(torch.numel, own)):,}.")
