@@ -86,6 +86,8 @@ def test_sweeps_make_the_originals_runs_and_kill_nothing(tmp_path, script):
         (["--per_device_train_batch_size", "0"], "at least 1"),
         (["--deepspeed_config", "ds.json"], "not supported"),
         (["--resume"], "needs --output_dir"),
+        (["--adam_betas", "0.9"], "two numbers"),
+        (["--adam_betas", "0.9", "1"], "below 1"),
     ],
 )
 def test_mistakes_in_flags_say_what_to_do(arguments, message):

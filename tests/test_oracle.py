@@ -27,7 +27,8 @@ EVERY_STEP = {
     "max_grad_norm": 1.0, "adam_betas": [0.9, 0.95], "lora_alpha": 1, "only_optimize_lora": False, "max_steps": None,
 }  # fmt: skip
 SUPERVISED = EVERY_STEP | TUNING | {
-    "learning_rate": 1e-3, "per_device_train_batch_size": 16, "max_seq_len": 512, "num_train_epochs": 1, "dropout": None,
+    "learning_rate": 1e-3, "per_device_train_batch_size": 16, "max_seq_len": 512, "num_train_epochs": 1,
+    "dropout": None,
 }  # fmt: skip
 DEFAULTS = {
     "sft": SUPERVISED | {"answer_only_loss": False},
@@ -70,12 +71,12 @@ GROUPS = ROLLOUTS | {"per_device_generation_batch_size": 3, "per_device_training
 GROUPS |= {"samples_per_prompt": 4, "reward_function": "<function>"}
 CASES = {
     "sft": ("sft", IN_FULL | {"answer_only_loss": True}),
-    "sft lora": ("sft", {name: value for name, value in ONLY_LORA.items() if name != "learning_rate"}),
+    "sft lora": ("sft", ONLY_LORA),
     "reward": ("reward", IN_FULL),
     "reward lora": ("reward", ONLY_LORA | {"max_grad_norm": 1.0}),
     "dpo": ("dpo", IN_FULL | {"beta": 0.7, "label_smoothing": 0.2}),
     "dpo lora": ("dpo", ONLY_LORA | {"only_optimize_lora": False, "max_grad_norm": 1.0}),
-    "dpo only lora": ("dpo", {name: value for name, value in ONLY_LORA.items() if name != "learning_rate"} | ADAM),
+    "dpo only lora": ("dpo", ONLY_LORA | ADAM),
     "ppo waiting": ("rlhf", PPO | {"generation_batches": 2, "cliprange": 0.05, "greedy": True}),
     "ppo": ("rlhf", PPO),
     "ppo reused": ("rlhf", PPO | ADAM | {
@@ -96,7 +97,7 @@ CASES = {
     }),
     "rloo": ("rlhf", GROUPS | {"advantage_estimator": "rloo"}),
     "grpo": ("rlhf", GROUPS | {"advantage_estimator": "grpo"}),
-    "grpo lora": ("rlhf", {name: value for name, value in GROUPS.items() if "_rate" not in name and "warm" not in name} | {
+    "grpo lora": ("rlhf", GROUPS | {
         "advantage_estimator": "grpo", "actor_lora_dim": 2, "only_optimize_lora": True, "actor_lora_learning_rate": 0.1,
         "kl_ctl": 0, "warmup_ratio": 0.25, "max_steps": 3, "max_grad_norm": 0.01,
     }),

@@ -150,3 +150,12 @@ def test_a_scoring_pass_that_runs_out_is_halved_and_a_backward_stops_the_run(tmp
     monkeypatch.setattr(Trained, "backward", out_of_memory)
     with pytest.raises(RunError, match="--micro_batch_tokens 50"):
         tiny.run("rlhf", **rlhf, micro_batch_tokens=100)
+
+
+@pytest.mark.parametrize(
+    ("lines", "least", "most"), [((D.format(32, 128, 8), "--actor_zero_stage 2 --offload"), 15, 35), ((E,), 120, 200)]
+)
+def test_cases_d_and_e_count_what_pinning_rounds_up(lines, least, most):
+    offloaded = plan(*lines).as_json()["host_gib"]["training"]
+    assert least < offloaded["pinning"] < most
+    assert "pinning" not in plan(" ".join(lines).replace("--offload", "")).as_json()["host_gib"]["training"]

@@ -195,6 +195,7 @@ def assert_like_one_rank(tmp_path_factory):
             tiny.assert_same_training(one / below, two / below, start / below)
         name = "reward" if command == "rlhf" else "loss"
         assert tiny.metrics(two, name) == pytest.approx(tiny.metrics(one, name), abs=1e-3)
+        assert tiny.metrics(two, "grad_norm") == pytest.approx(tiny.metrics(one, "grad_norm"), rel=2e-3)
 
     return check
 
@@ -244,6 +245,7 @@ def test_one_ranks_nan_gradient_is_skipped_by_all_as_on_one_rank(tmp_path, two_r
         tiny.run("sft", **flags_for("sft", 0, 0, 1), output_dir=tmp_path)
     two = two_ranks[0] / f"poisoned{stage}"
     assert tiny.metrics(two, "skipped_updates") == [0, 1, 1]
+    assert [norm is None for norm in tiny.metrics(two, "grad_norm")] == [False, True, False]
     assert tiny.metrics(two)[-1]["eval_loss"] == pytest.approx(
         tiny.metrics(tmp_path)[-1]["eval_loss"], abs=0.02 if stage % 2 else 1e-4
     )
@@ -255,7 +257,9 @@ def test_fp16_and_fp32_gradient_sums_follow_fp32(tmp_path, two_ranks, flags_for,
     assert tiny.metrics(folder / f"wide-sums{stage}", "loss") == pytest.approx(
         tiny.metrics(folder / "sft-zero0-0", "loss"), abs=0.05
     )
-    rows = tiny.metrics(folder / f"fp16-{stage}")
+    rows, first_norm = tiny.metrics(folder / f"fp16-{stage}"), tiny.metrics(folder / "sft-zero0-0", "grad_norm")[0]
+    assert tiny.metrics(folder / f"wide-sums{stage}", "grad_norm")[0] == pytest.approx(first_norm, rel=0.05)
+    assert 0.3 * first_norm < rows[-1]["grad_norm"] < 3 * first_norm  # with the loss scale taken out
     tiny.run("sft", **flags_for("sft", 0, 0, 1) | {"max_steps": 5 - rows[-1]["skipped_updates"]}, output_dir=tmp_path)
     assert rows[-1]["eval_loss"] == pytest.approx(tiny.metrics(tmp_path)[-1]["eval_loss"], abs=0.08)
     assert rows[-1]["eval_loss"] < rows[0]["start_eval_loss"] - 0.1

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from torch.utils.file_baton import FileBaton
 
 from dschat.utils.errors import RunError, UserError
-from dschat.utils.runtime import checkpoints
+from dschat.utils.runtime import checkpoints, optimizers, zero
 
 SFT = "training/step1_supervised_finetuning/main.py"
 
@@ -157,3 +158,15 @@ def test_the_released_format_still_resumes(tmp_path, monkeypatch):
     tiny.run("rlhf", *recorded["argv"], dtype="fp32", resume=True, data_output_path=tmp_path / "cache")
     for name in ("reward", "actor_loss", "critic_loss"):
         assert tiny.metrics("out", name) == pytest.approx(recorded[name], abs=1e-3)
+
+
+def test_the_lock_of_a_killed_build_does_not_hold_up_the_next(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    (tmp_path / "cpu_adam").mkdir()
+    (tmp_path / "cpu_adam/lock").touch()
+
+    def build(*_, **__):
+        return FileBaton(tmp_path / "cpu_adam/lock").try_acquire()
+
+    monkeypatch.setattr(zero.library().ops.adam, "DeepSpeedCPUAdam", build)
+    assert optimizers.adamw([], on_host_of_gpu=True) is True

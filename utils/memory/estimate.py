@@ -5,12 +5,14 @@ from collections import Counter
 from dataclasses import dataclass
 
 from dschat.utils.config import RunConfig
+from dschat.utils.memory import pinning
 from dschat.utils.memory.chunks import Chunks
 from dschat.utils.memory.footprint import Footprint, footprint
 from dschat.utils.memory.machine import GIB, Machine
 from dschat.utils.memory.workload import Workload
 from dschat.utils.model import fusing, weight_files
 from dschat.utils.model.logprobs import slice_tokens
+from dschat.utils.model.lora import is_adapter
 from dschat.utils.model.spec import ModelSpec
 from dschat.utils.runtime import zero
 from dschat.utils.runtime.ranks import DTYPES
@@ -25,7 +27,7 @@ LOAD, ROLLOUT, SCORING, TRAINING, STEP, SAVE = PHASES = (
 )
 PARTS = (
     "weights", "gradients", "optimizer", "reference", "reward", "critic", "EMA", "KV cache", "activations",
-    "fuse state", "communication buffers", "overhead",
+    "fuse state", "graph pool", "communication buffers", "pinning", "already in use", "overhead",
 )  # fmt: skip
 PROCESS_BYTES = {False: 0.62 * GIB, True: 3.0 * GIB}  # Python and its libraries, by whether CUDA's are among them
 Table = dict[str, Counter[str]]  # bytes by phase, then part
@@ -46,6 +48,7 @@ class Estimator:
         self.config, self.workload, self.machine = config, workload, machine
         self.dtype = DTYPES.get(config.dtype, machine.auto_dtype)
         self.size = self.dtype.itemsize
+        self.summed = 4 if config.grad_accum_dtype == "fp32" else self.size  # bytes of a summed gradient
         self.trained = {role: spec for role, spec in workload.models.items() if spec.tuning}
         self.prints = {role: self._footprint(spec) for role, spec in workload.models.items() if role != "reference"}
         self.main = self.prints[workload.main.role]
@@ -70,8 +73,13 @@ class Estimator:
         if self.workload.rollouts:
             self._rollout(chunks)
         self._loading_and_saving()
+        if self.machine.has_cuda:
+            self._add("pinning", pinning.rounding(self.pinned_blocks(chunks)), on_host=True)
         self._add("overhead", self.machine.untracked_gpu_bytes)
         self._add("overhead", PROCESS_BYTES[self.machine.has_cuda], on_host=True)
+        self._add("already in use", self.machine.used_gpu_bytes)
+        beyond_libraries = self.machine.used_host_bytes - PROCESS_BYTES[self.machine.has_cuda]
+        self._add("already in use", max(0, beyond_libraries), on_host=True)
         for phase in self.phases:
             if not self.machine.has_cuda:
                 self._host[phase].update(self._gpu[phase])
@@ -86,6 +94,20 @@ class Estimator:
         for phase in table.keys() & (phases or self.phases):
             table[phase][part] += int(size)
 
+    def pinned_blocks(self, chunks: Chunks) -> list[int]:
+        """Of one rank. Their own bytes are counted under the parts that they hold."""
+        blocks, ranks, main = [], self.machine.ranks, self.workload.main
+        for role, spec in self.workload.models.items():
+            model = self.prints.get(role, self.main)
+            if spec.offload and spec.tuning:
+                sums = self.summed, self._accumulates(chunks)
+                blocks += pinning.optimizer_blocks(model, ranks, spec.zero_stage, self.size, *sums)
+            if spec.offload and spec.zero_stage == 3 and not (role == "reference" and main.only_fresh_adapters_train):
+                frozen = {**model.frozen_shapes, **({} if spec.tuning else model.trainable_shapes)}
+                shapes = [shape for name, shape in frozen.items() if main.source.adapter or not is_adapter(name)]
+                blocks += pinning.shard_blocks(shapes, ranks, self.size)
+        return blocks
+
     def _weights(self, part: str, spec: ModelSpec, model: Footprint) -> None:
         is_sharded = spec.zero_stage == 3
         self._add(part, model.weight_bytes / self.machine.ranks**is_sharded, on_host=spec.offload and is_sharded)
@@ -99,8 +121,8 @@ class Estimator:
         names = ("weights", "gradients", "optimizer")
         weights, gradients, optimizer = names if spec is self.workload.main else (spec.role,) * 3
         stage = zero.working_stage(spec.zero_stage, self.dtype, spec.offload, self.config.grad_accum_dtype)
-        whole, size = model.trainable, self.size
-        own, summed = whole / self.machine.ranks ** (stage > 0), 4 if self.config.grad_accum_dtype == "fp32" else size
+        whole, size, summed = model.trainable, self.size, self.summed
+        own = whole / self.machine.ranks ** (stage > 0)
         group = min(own, zero.GROUP_ELEMENTS + model.largest_trainable / self.machine.ranks)
         bucket = max(zero.bucket_elements(model.parameters), model.largest_trainable) * size
         has_masters = stage > 0 or size < 4
@@ -125,7 +147,8 @@ class Estimator:
             in_step = whole * (size + 4 * has_masters) if stage == 0 else own * summed + group * (size + 4 * (size < 4))
             self._add(gradients, in_step, STEP)
         if stage > 0 or self.machine.ranks > 1:
-            self._add("communication buffers", 2 * bucket if stage else min(whole, 5e8) * size, TRAINING)
+            buckets = 2 + zero.overlaps_reduction(stage, self.machine.ranks, self.machine.has_cuda)
+            self._add("communication buffers", buckets * bucket if stage else min(whole, 5e8) * size, TRAINING)
         if stage == 3:
             self._add("communication buffers", self._gathered_bytes(model), TRAINING)
         if spec is self.workload.main and self.workload.has_ema:
@@ -151,13 +174,14 @@ class Estimator:
             self._add(spec.role, own * (spec.offload and self.machine.has_cuda), LOAD, SCORING)
 
     def _head_bytes(self, model: Footprint, tokens: float) -> float:
-        """One slice of logits, its fp32 copy if it is in 16 bits, and two fp32 results."""
+        """One slice of logits and two results in fp32, and in 16 bits their gradient."""
         if not model.vocabulary:
             return 0
+        widened = 4 * model.largest_tensor * (self.size < 4 and not self.machine.has_cuda)  # the head's weight
         if model.whole_logits:  # of the prompts too, and several times over in forward and backward
-            return tokens * model.vocabulary * (4 * self.size + 12)
+            return widened + tokens * model.vocabulary * 28
         rows = min(tokens, slice_tokens(model.vocabulary, self.machine.has_cuda))
-        return rows * model.vocabulary * (self.size + 8 + 4 * (self.size < 4))
+        return widened + rows * model.vocabulary * (12 + self.size * (self.size < 4))
 
     def _passes(self, chunks: Chunks) -> None:
         load = self.workload
@@ -200,6 +224,8 @@ class Estimator:
             prefill = min(prefill, max(chunks.prefill_tokens, load.rollouts.prompt_tokens))
         self._add("KV cache", rows * load.sequence_tokens * actor.kv, ROLLOUT)
         self._add("activations", max(prefill * actor.working, rows * actor.vocabulary * 24), ROLLOUT)
+        if self.machine.has_cuda and actor.packs and chunks.gather_actor:  # it is never given back
+            self._add("graph pool", rows * (actor.working + actor.vocabulary * 24), *self.phases[1:])
         if spec.zero_stage == 3:
             gathered = actor.weight_bytes if chunks.gather_actor else self._gathered_bytes(actor)
             self._add("communication buffers", gathered * (self.machine.ranks > 1 or spec.offload), ROLLOUT)

@@ -1,6 +1,7 @@
 """A model's sizes, counted on its real modules on the meta device."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from dschat.utils.model.attention import Heads
-from dschat.utils.model.checks import failure_of, first_layers
+from dschat.utils.model.checks import first_layers
 from dschat.utils.model.families import layers_of
 from dschat.utils.model.loading import build_empty
 from dschat.utils.model.lora import is_adapter, lora_layers
 from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel
+from dschat.utils.model.probes import failure_of
 from dschat.utils.model.spec import ModelSpec
 from dschat.utils.rollout.joining import projection_groups
 
@@ -44,6 +46,9 @@ class Footprint:
     working: int  # the most that one layer holds at once, beside what it keeps
     attention_dropout_heads: int  # on CPU, attention with dropout keeps each head's whole score matrix
     packs: bool
+    # Shapes by name, for what is allocated tensor by tensor or group by group:
+    trainable_shapes: Mapping[str, torch.Size] = field(default_factory=dict, compare=False)
+    frozen_shapes: Mapping[str, torch.Size] = field(default_factory=dict, compare=False)
 
 
 class _AttentionStandIn(torch.autograd.Function):
@@ -132,4 +137,6 @@ def _footprint(spec: ModelSpec, dtype: torch.dtype, tokens: int, with_dropout: b
         working=(5 * width + 2 * widest) * size,
         attention_dropout_heads=calls[0].query.shape[1] if calls and calls[0].dropout else 0,
         packs=bool(calls) and not whole_logits,
+        trainable_shapes={name: parameter.shape for name, parameter in named.items() if parameter.requires_grad},
+        frozen_shapes={name: parameter.shape for name, parameter in named.items() if not parameter.requires_grad},
     )

@@ -1,6 +1,7 @@
 """The memory that a run has, and the memory that it uses."""
 
 import ctypes
+import gc
 import math
 import os
 import socket
@@ -29,6 +30,9 @@ class Machine:
     host_bytes: float
     auto_dtype: torch.dtype
     has_cuda: bool = True
+    # What a rank holds before any of the run's models loads, such as a reward function's judge:
+    used_gpu_bytes: float = 0
+    used_host_bytes: float = 0
 
     @property
     def ranks(self) -> int:
@@ -57,12 +61,17 @@ def detect(config: RunConfig) -> Machine:
     hosts = ranks.gather(socket.gethostname())
     per_node = max(map(hosts.count, hosts))
     if has_cuda:
+        for _ in range(2):  # an earlier run's models: one pass destroys their engines, and the next frees them
+            gc.collect()
         free, total = torch.cuda.mem_get_info()
         gpu = min(gpu, total, free + torch.cuda.memory_reserved() + CUDA_CONTEXT_BYTES / 2)  # part is taken already
-    held = psutil.Process().memory_info().rss * per_node
-    host = min(psutil.virtual_memory().available + held, container_limit(), (config.host_memory_gib or math.inf) * GIB)
+    used = torch.cuda.memory_allocated() if has_cuda else 0, psutil.Process().memory_info().rss
+    host = psutil.virtual_memory().available + used[1] * per_node
+    host = min(host, container_limit(), (config.host_memory_gib or math.inf) * GIB)
     gpu, host = (min(values) for values in zip(*ranks.gather((gpu, host)), strict=True))
-    machine = Machine(per_node, math.ceil(len(hosts) / per_node), gpu, host, ranks.resolve_dtype("auto"), has_cuda)
+    most_used = (max(values) for values in zip(*ranks.gather(used), strict=True))
+    nodes = math.ceil(len(hosts) / per_node)
+    machine = Machine(per_node, nodes, gpu, host, ranks.resolve_dtype("auto"), has_cuda, *most_used)
     if has_cuda and config.gpu_memory_gib:
         if gpu <= machine.untracked_gpu_bytes:
             raise UserError(f"--gpu_memory_gib {config.gpu_memory_gib:g} leaves nothing beside CUDA's own memory.")

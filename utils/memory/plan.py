@@ -49,7 +49,8 @@ class Plan:
     def against_measured(self) -> tuple[str, float, float]:
         """What is compared, then the planned and the measured peak in GiB, before anything is saved."""
         tables = self.estimate.gpu if self.machine.has_cuda else self.estimate.host
-        planned = max(sum(parts.values()) for phase, parts in tables.items() if phase != "save")
+        # Between replays, the graph pool holds no tensors.
+        planned = max(sum(parts.values()) - parts["graph pool"] for phase, parts in tables.items() if phase != "save")
         if self.machine.has_cuda:
             measured = ranks.maximum(torch.cuda.max_memory_allocated())
             return "GPU memory in tensors", (planned - self.machine.untracked_gpu_bytes) / GIB, measured / GIB

@@ -31,6 +31,7 @@ class Speaker:
         self.is_chat = bool(self.tokenizer.chat_template) and self.template is None
         self.is_dialogue = not self.is_chat and self.template is None and not source.record.get("plain_prompts")
         spec = ModelSpec("model", source, "language", vocabulary_size(self.tokenizer))
+        ranks.select_device()
         self.model = load_frozen(spec, ranks.resolve_dtype("auto"), ranks.device()).model
         self.model.generation_config = GenerationConfig()
         self.limit = position_limit(source.config) or 2**31

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from dschat.utils.runtime import ranks
+
 Result = TypeVar("Result")
 
 
@@ -14,6 +16,7 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
 
     def run() -> None:
         try:
+            ranks.select_device()
             future.set_result(work())
         except BaseException as error:
             future.set_exception(error)

@@ -3,8 +3,10 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from torch import Tensor, nn
 
 from dschat.utils.overriding import overridden
@@ -15,6 +17,18 @@ def skip_shared_memory_op() -> None:
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+@contextmanager
+def building_alone(op: str) -> Iterator[None]:
+    """torch marks a build with a file that outlives a kill, and waits on it for ever. Our lock ends with its process,
+    so whoever holds it may remove that file."""
+    from torch.utils.cpp_extension import _get_build_directory
+
+    folder = Path(_get_build_directory(op, verbose=False))
+    with FileLock(folder / "dschat.lock"):
+        (folder / "lock").unlink(missing_ok=True)
+        yield
 
 
 def is_sharded(parameter: Tensor) -> bool:

@@ -31,7 +31,9 @@ class Frozen:
         """Offloading moves the `own` parameters alone: the others belong to the actor as well."""
         if spec.zero_stage == 3:
             settings = zero.engine_config(3, dtype, spec.offload, zero.count_parameters(module), trains=False)
-            return Frozen(module, zero.library().initialize(model=module, config=settings)[0])
+            frozen = Frozen(module, zero.library().initialize(model=module, config=settings)[0])
+            zero.destroy_with(frozen, frozen.forward)
+            return frozen
         if not spec.offload:
             return Frozen(module, module)
         own = list(module.parameters()) if own is None else own

@@ -1,6 +1,8 @@
 """AdamW's parameter groups, and the learning-rate schedule."""
 
-from collections.abc import Callable
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,21 +20,31 @@ from dschat.utils.runtime import ranks, zero
 BETAS = ADAM_BETAS
 
 
+def grouped(shapes: Mapping[str, Sequence[int]], rank_count: int) -> list[list[str]]:
+    """Names that share a rate and a decay. Groups are kept small, because ZeRO's step makes an fp32 copy of one
+    group's gradients at a time."""
+    groups: list[list[str]] = []
+    filling: dict[tuple[bool, bool], list[str]] = {}
+    room: Counter[tuple[bool, bool]] = Counter()
+    for name, shape in shapes.items():
+        kind = is_adapter(name), len(shape) > 1
+        if room[kind] <= 0:
+            filling[kind], room[kind] = [], zero.GROUP_ELEMENTS * rank_count
+            groups.append(filling[kind])
+        filling[kind].append(name)
+        room[kind] -= math.prod(shape)
+    return groups
+
+
 def parameter_groups(model: nn.Module, tuning: Tuning) -> list[dict[str, Any]]:
-    """Groups are kept small, because ZeRO's step makes an fp32 copy of one group's gradients at a time."""
-    groups: list[dict[str, Any]] = []
-    filling: dict[tuple[bool, bool], dict[str, Any]] = {}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            shape = internals.whole_shape(parameter)
-            kind = adapts, decays = is_adapter(name), len(shape) > 1
-            if kind not in filling or filling[kind]["elements"] >= zero.GROUP_ELEMENTS * ranks.count():
-                rate = tuning.lora_learning_rate if adapts else tuning.learning_rate
-                filling[kind] = {"params": [], "elements": 0, "lr": rate, "peak_lr": rate, "adapts": adapts}
-                filling[kind]["weight_decay"] = tuning.weight_decay if decays else 0.0
-                groups.append(filling[kind])
-            filling[kind]["params"].append(parameter)
-            filling[kind]["elements"] += shape.numel()
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    shapes, groups = {name: internals.whole_shape(parameter) for name, parameter in trained.items()}, []
+    for names in grouped(shapes, ranks.count()):
+        adapts, decays = is_adapter(names[0]), len(shapes[names[0]]) > 1
+        rate = tuning.lora_learning_rate if adapts else tuning.learning_rate
+        group = {"params": [trained[name] for name in names], "elements": sum(shapes[name].numel() for name in names)}
+        group |= {"lr": rate, "peak_lr": rate, "adapts": adapts, "weight_decay": tuning.weight_decay if decays else 0.0}
+        groups.append(group)
     return groups
 
 
@@ -48,8 +60,10 @@ def describe_groups(role: str, groups: list[dict[str, Any]], tuning: Tuning, giv
 
 def adamw(groups: list[dict[str, Any]], on_host_of_gpu: bool, betas: Any = BETAS) -> torch.optim.Optimizer:
     if on_host_of_gpu:
+        log.say_once("Loading DeepSpeed's CPU Adam. The first time, building it takes a minute or two.")
         try:
-            return zero.library().ops.adam.DeepSpeedCPUAdam(groups, betas=betas, weight_decay=0.0)
+            with internals.building_alone("cpu_adam"):
+                return zero.library().ops.adam.DeepSpeedCPUAdam(groups, betas=betas, weight_decay=0.0)
         except (
             RuntimeError,
             OSError,

@@ -47,6 +47,13 @@ def device() -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
 
 
+def select_device() -> None:
+    """For every thread that may use the card: each starts on the node's first GPU."""
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device())
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it spends 60 ms or more on each new sequence length
+
+
 def resolve_dtype(name: str) -> torch.dtype:
     if not torch.cuda.is_available():
         return DTYPES.get(name, torch.float32)

@@ -42,6 +42,7 @@ class Trained:
         # In 16 bits, stage 0 takes a dummy step here, which would apply weight decay and shrink the first update.
         with internals.without_stepping(self.optimizer):
             self.engine = zero.library().initialize(model=module, optimizer=self.optimizer, config=settings)[0]
+        zero.destroy_with(self, self.engine)
         if self.stage == 0 and ranks.count() == 1:
             internals.skip_reduction(self.engine)
         if self.stage == 0:

@@ -4,6 +4,7 @@ import atexit
 import gc
 import logging
 import warnings
+import weakref
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cache
@@ -39,14 +40,12 @@ def library() -> Any:
 
 def join_job(stall_timeout: float) -> None:
     ranks.describe_in_environment()
-    if torch.cuda.is_available():
-        if ranks.device().index >= (cards := torch.cuda.device_count()):
-            raise UserError(
-                f"Local rank {ranks.device().index} has no GPU of its own: it sees {cards}. Start one rank for each "
-                "GPU, and let each see all of its node's (under Slurm, --gpus-per-node)."
-            )
-        torch.cuda.set_device(ranks.device())
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it spends 60 ms or more on each new sequence length
+    if torch.cuda.is_available() and ranks.device().index >= (cards := torch.cuda.device_count()):
+        raise UserError(
+            f"Local rank {ranks.device().index} has no GPU of its own: it sees {cards}. Start one rank for each "
+            "GPU, and let each see all of its node's (under Slurm, --gpus-per-node)."
+        )
+    ranks.select_device()
     deepspeed = library()
     internals.skip_shared_memory_op()
     # Longer than the watchdog's limit, whose message names the phase.
@@ -68,12 +67,19 @@ def bucket_elements(parameters: int) -> int:
     return max(1024, min(BUCKET_ELEMENTS, parameters // 8))
 
 
+def overlaps_reduction(stage: int, rank_count: int, has_cuda: bool) -> bool:
+    """Whether we ask for gradients to be reduced during backward, as stage 3 does unasked. It takes one more bucket."""
+    return stage in (1, 2) and rank_count > 1 and has_cuda
+
+
 def engine_config(
     stage: int, dtype: torch.dtype, offload: bool, parameters: int, trains: bool, grad_accum_dtype: str | None = None,
     max_grad_norm: float = GRADIENT_CLIP,
 ) -> dict[str, Any]:  # fmt: skip
     bucket = bucket_elements(parameters)
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": 4 * BUCKET_ELEMENTS}
+    if overlaps_reduction(stage, ranks.count(), torch.cuda.is_available()):
+        zero["overlap_comm"] = True
     if stage == 3:
         zero |= {
             "stage3_prefetch_bucket_size": bucket,
@@ -102,6 +108,11 @@ def engine_config(
     return config
 
 
+def destroy_with(owner: object, engine: Any) -> None:
+    """An engine's hooks close a circle through C++ that the garbage collector cannot see, so it is never freed."""
+    weakref.finalize(owner, engine.destroy).atexit = False
+
+
 def count_parameters(model: nn.Module) -> int:
     return sum(internals.whole_shape(parameter).numel() for parameter in model.parameters())
 
@@ -115,6 +126,8 @@ def shard(model: nn.Module, dtype: torch.dtype, offload: bool) -> None:
         ]:
             for parameter in whole:
                 place_tensor(parameter, dtype, ranks.device())
+            if offload:  # the engine moves shards that train into a buffer of its own, and torch never unpins a block
+                config["zero_optimization"]["offload_param"]["pin_memory"] = not all(p.requires_grad for p in whole)
             library().zero.Init(module=module, config_dict_or_path=config, dtype=dtype)
         watchdog.beat()
     place_buffers(model, ranks.device())
