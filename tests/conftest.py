@@ -7,6 +7,7 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 import pytest
 import tiny
 import torch
+from pretend_card import card
 
 from dschat.utils import log
 
@@ -14,7 +15,9 @@ from dschat.utils import log
 def pytest_runtest_setup(item):
     log.start_afresh()
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card")
+        pytest.fail("This test needs a CUDA card, or scripts/on_pretend_card.sh.", pytrace=False)
+    if item.get_closest_marker("pretend") and not card.is_installed:
+        pytest.fail("This test runs under scripts/on_pretend_card.sh.", pytrace=False)
 
 
 @pytest.fixture(scope="session")

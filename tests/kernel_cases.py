@@ -1,8 +1,10 @@
 """The Triton kernels against their plain twins. As a script, under the interpreter or compiling for real cards."""
 
+import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from unittest.mock import Mock
 
 import models
 import tiny
@@ -81,27 +83,59 @@ def interpret():
 
 
 def compile_for_cards():
-    import triton
+    """Through Triton's own launcher, whose hints about alignment decide which binary a card gets."""
+    from triton import knobs
     from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
 
-    from dschat.utils.model import rotary_kernel
-    from dschat.utils.rollout import kernel
+    from dschat.utils.model.rotary_kernel import turn
+    from dschat.utils.rollout.kernel import decode_attention
 
-    types = dict.fromkeys(("Q", "K", "V", "KCache", "VCache", "Out", "Cos", "Sin", "QOut", "KOut"), "*bf16")
-    types |= {"Position": "*i64", "Lse": "*fp32", "Parts": "*fp32", "scale": "fp32", "direction": "fp32"}
-    cases = [
-        (kernel._attend, kernel.constants(*SHAPES[0], 1), types),
-        (kernel._attend, kernel.constants(*SHAPES[1], 4), types | {"Out": "*fp32"}),
-        (kernel._merge, kernel.constants(*SHAPES[1], 4), types),
-        *((rotary_kernel._turn, rotary_kernel.constants(*shape), types) for shape in ROTARY_SHAPES[::2]),
-    ]
+    launch, compiled = JITFunction.run, []
+    JITFunction.run = lambda *args, warmup, **options: compiled.append(launch(*args, warmup=True, **options))
     for capability, shared_bytes in ((80, 163 * 1024), (90, 227 * 1024)):
-        for function, constants, own in cases:
-            sizes = {name: size for name, size in constants.items() if name in function.arg_names}
-            signature = {name: "constexpr" if name in sizes else own.get(name, "i32") for name in function.arg_names}
-            source = triton.compiler.ASTSource(function, signature, sizes)
-            compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 4, "num_stages": 2})
-            assert compiled.asm["cubin"] and compiled.metadata.shared <= shared_bytes
+        card = Mock(get_current_device=Mock(return_value=capability))
+        card.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+        driver.set_active(card)
+        compiled.clear()
+        for (heads, kv_heads, dim, window), splits in ((SHAPES[0], 1), (SHAPES[1], 4)):
+            new = torch.empty(4, heads + 2 * kv_heads, dim).bfloat16().split([heads, kv_heads, kv_heads], 1)
+            caches = torch.empty(2, 4, kv_heads, 200, dim).bfloat16()
+            decode_attention(*new, *caches, torch.zeros(4).long(), 0.1, window, splits)
+        for heads, kv_heads, dim, turned in ROTARY_SHAPES[::2]:
+            new = torch.empty(4, heads + kv_heads, dim).bfloat16().split([heads, kv_heads], 1)
+            turn(*new, *torch.empty(2, 4, turned).bfloat16(), 1.0)
+        assert len(compiled) == 5
+        for kernel in compiled:
+            assert "tt.divisibility" in kernel.asm["ttir"] and kernel.metadata.shared <= shared_bytes
+            with tempfile.NamedTemporaryFile() as binary:
+                binary.write(kernel.asm["cubin"]), binary.flush()
+                usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
+            assert "STACK:0 " in usage, f"{kernel.name} spills registers on sm_{capability}: {usage}"
+
+
+def broken_kernels():
+    """Wrong versions of the decode kernel, each made from the right one by changing what it is told."""
+    from dschat.utils.rollout.kernel import decode_attention
+
+    def wrong(times=1, last=None, only_at=None, stores=True):
+        def kernel(query, key, value, keys, values, position, scale, window=0, splits=None):
+            if only_at in (None, splits):
+                scale, window = scale * times, last or window
+                keys, values = (keys, values) if stores else (keys.clone(), values.clone())
+            return decode_attention(query, key, value, keys, values, position, scale, window, splits)
+
+        return kernel
+
+    return {
+        "uniform attention": wrong(times=0),
+        "a doubled scale": wrong(times=2),
+        "only the last 8 keys": wrong(last=8),
+        "only the last 32 keys": wrong(last=32),
+        "only the last 32 keys, with one split": wrong(last=32, only_at=1),
+        "only the last 512 keys, with 16 splits": wrong(last=512, only_at=16),
+        "no store": wrong(stores=False),
+    }
 
 
 if __name__ == "__main__":

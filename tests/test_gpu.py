@@ -1,39 +1,48 @@
-"""Every CUDA path against its plain twin, with no downloads: bash scripts/test.sh -m gpu"""
+"""Every CUDA path against its plain twin, with no downloads. They run on a card, and on the pretend card."""
+
+import gc
+import shutil
+import weakref
 
 import kernel_cases
 import models
+import psutil
 import pytest
 import tiny
 import torch
+from pretend_card import card
 
 from dschat.utils import log
 from dschat.utils.data.packing import Pack
+from dschat.utils.model import flash_check
 from dschat.utils.model.families import family_of
 from dschat.utils.model.fusing import fused
 from dschat.utils.model.packed import Paths
+from dschat.utils.model.probes import failure_of
+from dschat.utils.rollout import graphs
 from dschat.utils.rollout.sampler import Sampling
+from dschat.utils.runtime import zero
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
-WIDE = {"hidden_size": 256, "initializer_range": 0.05}
-SHAPES = {family: (family, WIDE) for family in tiny.REGISTERED} | {
-    "opt": ("opt", WIDE | {"init_std": 0.05}),
-    "heads 256 wide": ("gpt_neox", WIDE | {"hidden_size": 512, "num_attention_heads": 2}),
-    "48 heads on one KV head": (
-        "gpt_bigcode",
-        {"hidden_size": 48 * 64, "num_attention_heads": 48, "initializer_range": 0.01},
-    ),
-}
+IS_REAL = not card.is_installed  # the pretend card is slow, and gains nothing from real sizes
+WIDE = {"hidden_size": 256 if IS_REAL else 64, "initializer_range": 0.05}
+SHAPES = {family: (family, WIDE) for family in tiny.REGISTERED} | {"opt": ("opt", WIDE | {"init_std": 0.05})}
+if IS_REAL:
+    SHAPES["heads 256 wide"] = ("gpt_neox", WIDE | {"hidden_size": 512, "num_attention_heads": 2})
+    many_heads = {"hidden_size": 48 * 64, "num_attention_heads": 48, "initializer_range": 0.01}
+    SHAPES["48 heads on one KV head"] = ("gpt_bigcode", many_heads)
 
 
 def relative_error(found, wanted):
     return float((found.float() - wanted.float()).norm() / wanted.float().norm())
 
 
-@pytest.fixture(params=SHAPES)
-def model(request, tmp_path):
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in SHAPES])
+def model(request, tmp_path_factory):
     family, changes = SHAPES[request.param]
-    loaded = models.load(tiny.language_model(tmp_path, family, **changes), torch.bfloat16, CUDA, lora_dim=8)
+    folder = tiny.language_model(tmp_path_factory.mktemp("model"), family, **changes)
+    loaded = models.load(folder, torch.bfloat16, CUDA, lora_dim=8)
     assert (loaded.paths.packing, loaded.paths.decoding) == ("varlen", "graph"), log.warnings
     assert loaded.paths.rotary_kernel == family_of(loaded.model).rotary, log.warnings
     models.move_adapters(loaded, 0.02)
@@ -53,19 +62,36 @@ def test_rotary_kernel(shape, dtype):
     kernel_cases.compare_rotary(*shape, dtype, CUDA)
 
 
-def test_graphs_decode_what_the_plain_forward_gives_while_rows_finish(model):
-    prompts = models.texts([1 + row % 40 for row in range(160)])
-    answers = models.answer(model, prompts, Sampling(128, tuple(range(8))), rollout_rows=160, join_projections=True)
+def assert_decodes_like_the_plain_forward(model, rows, tokens):
+    prompts = models.texts([1 + row % 40 for row in range(rows)])
+    answers = models.answer(
+        model, prompts, Sampling(tokens, tuple(range(16))), rollout_rows=rows, join_projections=True
+    )
     assert len({len(answer.tokens) for answer in answers}) > 1
-    for prompt, answer in list(zip(prompts, answers, strict=True))[::8]:
+    for prompt, answer in list(zip(prompts, answers, strict=True))[:: rows // 5]:
         wanted = models.plain_logprobs(model.model, prompt + answer.tokens, len(prompt)).detach().cpu()
         assert (torch.from_numpy(answer.logprobs) - wanted).abs().mean() < 0.05
 
 
-def test_flash_attention_and_rotary_over_packs_with_gradients(model):
+def test_graphs_decode_what_the_plain_forward_gives_while_rows_finish(model):
+    assert_decodes_like_the_plain_forward(model, rows=160 if IS_REAL else 66, tokens=128 if IS_REAL else 80)
+
+
+def test_graphs_replay_torchs_attention_where_triton_cannot_compile(tmp_path, monkeypatch):
+    def no_compiler(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr("dschat.utils.rollout.kernel.decode_attention", no_compiler)
+    monkeypatch.setattr("dschat.utils.model.rotary_kernel.turn", no_compiler)
+    model = models.load(tiny.language_model(tmp_path, "starcoder2", **WIDE), torch.bfloat16, CUDA)
+    assert model.paths == Paths("varlen", sliced_head=True, decoding="cache_graph") and len(log.warnings) == 2
+    assert_decodes_like_the_plain_forward(model, rows=10, tokens=20)
+
+
+def test_flash_attention_and_rotary_over_packs_with_gradients(model, monkeypatch):
     pack, results = Pack.predicting(models.texts((2, 130, 77)), [1] * 3, CUDA), []
     for paths in (model.paths, Paths("each", sliced_head=True)):
-        model.paths = paths
+        monkeypatch.setattr(model, "paths", paths)
         logprobs = model(pack).logprobs
         results.append(
             (logprobs.detach(), torch.cat([g.flatten() for g in models.gradients(model, logprobs.sum()).values()]))
@@ -73,54 +99,128 @@ def test_flash_attention_and_rotary_over_packs_with_gradients(model):
     assert all(relative_error(*pair) < 0.05 for pair in zip(*results, strict=True))
 
 
+@pytest.mark.parametrize("family", ["gpt2", "starcoder2"])
+@torch.no_grad()
+def test_flash_attention_drops_weights_as_written_out_attention_does(tmp_path, family):
+    folder = tiny.language_model(tmp_path, family, **WIDE, attention_dropout=0.1)
+    assert failure_of(lambda: flash_check.check_flash(models.load(folder, torch.bfloat16, CUDA).train())) is None
+
+
+@pytest.mark.parametrize("path", ["sliced head", "whole logits", "sampler"])
+def test_logits_of_a_thousand_lose_nothing_to_bf16(tmp_path, path):
+    """Pythia's share such an offset. It changes no probability, unless the logits are rounded."""
+
+    def offset(size):
+        def edit(model):
+            model.base_model.final_layer_norm.weight[0], model.base_model.final_layer_norm.bias[0] = 0, size
+            model.get_output_embeddings().weight[:, 0] = size
+
+        return models.load(tiny.language_model(tmp_path / str(size), edit=edit, **WIDE), torch.bfloat16, CUDA)
+
+    results = []
+    for model in (offset(0), offset(32)):
+        if path == "sampler":
+            results.append(torch.tensor(models.answer(model, [[5, 6]], Sampling(4, (), greedy=True))[0].logprobs))
+        else:
+            model.paths = Paths() if path == "whole logits" else model.paths
+            results.append(model(Pack.predicting(models.texts([30]), [1], CUDA)).logprobs)
+    torch.testing.assert_close(*results, atol=5e-3, rtol=0)
+
+
 def test_unfusing_restores_every_bit(model):
     before = [parameter.clone() for parameter in model.parameters() if not parameter.requires_grad]
-    for _ in range(20):
-        models.move_adapters(model, 0.1)
+    for size in [0.1] * (20 if IS_REAL else 1) + [0.02]:
+        models.move_adapters(model, size)
         with fused(model, 2**32):
             pass
     torch.testing.assert_close([p.data for p in model.parameters() if not p.requires_grad], before, atol=0, rtol=0)
 
 
+def test_a_thousand_captures_share_one_pool():
+    count, sizes, pools = torch.zeros(1000, device=CUDA), [], set()
+    for number in range(1000):
+        graphs.run_and_capture(lambda: count.copy_(count + 1))()
+        pools.add(graphs._newest[0].pool())
+        if number in (10, 999):
+            sizes.append((torch.cuda.memory_reserved(), psutil.Process().memory_info().vms))
+    assert count.unique().tolist() == [2000] and len(pools) == 1
+    assert sizes[1][0] - sizes[0][0] < 2**26 and sizes[1][1] - sizes[0][1] < 2**34
+
+
+@pytest.fixture(scope="module")
+def on_card(store, rlhf):
+    """Flags of a short step-3 run in bf16."""
+    shape = WIDE | {"num_attention_heads": 2, "num_hidden_layers": 2 if IS_REAL else 1}
+    return rlhf | {
+        "actor_model_name_or_path": tiny.language_model(store / "card actor", **shape),
+        "critic_model_name_or_path": tiny.reward_model(store / "card reward", "gpt2", **shape),
+        "actor_lora_dim": 8, "dtype": "bf16", "max_answer_seq_len": 40 if IS_REAL else 5,
+    }  # fmt: skip
+
+
+def stages(stage, **more):
+    return {"actor_zero_stage": stage, "critic_zero_stage": stage, **more}
+
+
 @pytest.mark.parametrize(
     "flags",
     [
-        *({"actor_zero_stage": stage, "critic_zero_stage": stage} for stage in range(4)),
-        *({"actor_zero_stage": stage, "critic_zero_stage": stage, "offload": True} for stage in (2, 3)),
+        *map(stages, range(4)),
+        stages(2, offload=True),
+        stages(3, offload=True, offload_reference_model=True, offload_reward_model=True),
         {"offload_reference_model": True, "offload_reward_model": True, "enable_ema": True, "recompute_layers": 2},
         {"actor_zero_stage": 3, "only_optimize_lora": True},
-        {"dtype": "fp16", "max_steps": 12},
-        {"grad_accum_dtype": "fp32", "micro_batch_tokens": 64},
-        {"compile_layers": True},
+        {"dtype": "fp16", "max_steps": 8},
+        {"grad_accum_dtype": "fp32", "micro_batch_tokens": 64, "compile_layers": True},
         {"load_in_4bit": True},
-        {
-            "advantage_estimator": "grpo",
-            "samples_per_prompt": 4,
-            "per_device_generation_batch_size": 2,
-            "stop_strings": "the",
-        },
+        {"advantage_estimator": "grpo", "samples_per_prompt": 4, "per_device_generation_batch_size": 2}
+        | {"stop_strings": "the"},
     ],
     ids=str,
 )
-def test_three_updates(tmp_path, rlhf, flags, capsys):
+def test_step_3_takes_every_fast_path_and_frees_its_engines(tmp_path, on_card, flags, capsys, monkeypatch):
     if "load_in_4bit" in flags:
         pytest.importorskip("bitsandbytes")
-    family, changes = SHAPES["heads 256 wide"]
-    own = {"actor_model_name_or_path": tiny.language_model(tmp_path / "start", family, **changes), "actor_lora_dim": 8}
-    own |= {
-        "critic_model_name_or_path": tiny.reward_model(tmp_path / "reward", "gpt2", **WIDE),
-        "max_answer_seq_len": 40,
-    }
-    tiny.run("rlhf", **rlhf | own | {"dtype": "bf16", "max_steps": 3, "output_dir": tmp_path / "out"} | flags)
-    rows = tiny.metrics(tmp_path / "out")
-    assert "Triton kernel, CUDA graphs" in capsys.readouterr().out, log.warnings
+    initialize, trained = zero.library().initialize, weakref.WeakSet()
+    monkeypatch.setattr(zero.library(), "initialize", lambda **kw: trained.add(kw["model"]) or initialize(**kw))
+    tiny.run("rlhf", **on_card | flags, output_dir=tmp_path)
+    rows, out = tiny.metrics(tmp_path), capsys.readouterr().out
+    assert "Triton kernel, CUDA graphs" in out and out.count("Batches: ") == out.count("flash attention"), log.warnings
     assert abs(rows[0]["kl"]) < 0.5 and rows[-1]["kl"] != 0 and rows[-1]["skipped_updates"] < len(rows)
-    assert all(row["logprob_gap"] < 0.05 and row["peak_gpu_gib"] > 0 for row in rows)
+    assert all(row["logprob_gap"] < 0.05 and row["peak_gpu_gib"] > 0 for row in rows) and rows[-1]["grad_norm"] > 0
     assert not [warning for warning in log.warnings if "check" in warning or "skipped" in warning]
+    gc.collect(), gc.collect()
+    assert not trained
 
 
-@pytest.mark.parametrize("command", ["sft", "reward", "dpo"])
-def test_other_steps_in_bf16_follow_fp32(tmp_path, supervised, command):
+@pytest.mark.parametrize("flags", [{}, stages(3, offload=True)], ids=str)
+def test_a_resumed_run_goes_on_as_an_unbroken_one(tmp_path, on_card, flags):
+    flags = on_card | flags | {"save_steps": 1, "resume": True, "ppo_epochs": 2}
+    tiny.run("rlhf", **flags, output_dir=tmp_path)
+    unbroken = shutil.move(tmp_path / "actor", tmp_path / "unbroken")
+    shutil.rmtree(tmp_path / "checkpoints/step-2")
+    tiny.run("rlhf", **flags, output_dir=tmp_path)
+    start = {name: weight.bfloat16() for name, weight in tiny.weights(on_card["actor_model_name_or_path"]).items()}
+    tiny.assert_same_training(unbroken, tmp_path / "actor", start, tolerance=0.1)
+
+
+@pytest.mark.parametrize(
+    ("command", "family", "flags"),
+    [
+        ("sft", "gpt_neox", {}),
+        ("sft", "llama", {"zero_stage": 3, "recompute_layers": 1}),
+        ("sft", "gemma2", {"zero_stage": 3}),
+        ("reward", "gpt_bigcode", {"zero_stage": 2, "dropout": 0}),
+        ("dpo", "starcoder2", {"zero_stage": 1}),
+        ("dpo", "qwen3", {"lora_dim": 4, "load_in_4bit": True}),
+    ],
+    ids=str,
+)
+def test_other_steps_in_bf16_follow_fp32(tmp_path, supervised, command, family, flags):
+    if "load_in_4bit" in flags:
+        pytest.importorskip("bitsandbytes")
+    flags = supervised | flags | {"model_name_or_path": tiny.language_model(tmp_path / "start", family, **WIDE)}
     for dtype in ("bf16", "fp32"):
-        tiny.run(command, **supervised | {"dtype": dtype, "max_steps": 3, "output_dir": tmp_path / dtype})
-    assert tiny.metrics(tmp_path / "bf16", "loss") == pytest.approx(tiny.metrics(tmp_path / "fp32", "loss"), abs=0.1)
+        tiny.run(command, **flags | {"dtype": dtype}, output_dir=tmp_path / dtype)
+    for name in ("loss", "grad_norm"):
+        assert tiny.metrics(tmp_path / "bf16", name) == pytest.approx(tiny.metrics(tmp_path / "fp32", name), rel=0.05)

@@ -1,0 +1,208 @@
+"""What only the pretend card can count: kernels, waits for the card, and pinned memory. And that it notices faults."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import kernel_cases
+import models
+import pytest
+import tiny
+import torch
+from pretend_card import card
+
+from dschat.utils import log
+from dschat.utils.memory.estimate import Estimator
+from dschat.utils.model import flash_check
+from dschat.utils.model.checks import check_training_paths
+from dschat.utils.rollout.checks import check_decoding
+from dschat.utils.rollout.graphs import run_and_capture
+from dschat.utils.rollout.sampler import Request, Sampling
+from dschat.utils.rollout.wave import Wave
+from dschat.utils.runtime.trained import Trained
+
+pytestmark = pytest.mark.pretend
+CUDA = torch.device("cuda")
+SMALL = {"num_attention_heads": 2, "num_hidden_layers": 1}
+
+
+@pytest.fixture(scope="module")
+def small(store):
+    return tiny.language_model(store / "small", **SMALL), tiny.reward_model(store / "small reward", **SMALL)
+
+
+@pytest.fixture(scope="module")
+def flags_for(small, rlhf, supervised):
+    def flags(command):
+        if command != "rlhf":
+            return supervised | {"model_name_or_path": small[0], "dtype": "bf16", "max_steps": 1}
+        paths = {"actor_model_name_or_path": small[0], "critic_model_name_or_path": small[1]}
+        return rlhf | paths | {"dtype": "bf16", "max_steps": 1, "max_answer_seq_len": 4}
+
+    return flags
+
+
+def test_it_refuses_what_a_card_refuses():
+    ones = torch.ones(2, device=CUDA)
+    with pytest.raises(RuntimeError, match="same device"):
+        ones + torch.ones(2)
+    with pytest.raises(TypeError, match="numpy"):
+        ones.numpy()
+    with pytest.raises(RuntimeError, match="waits for the card"):
+        run_and_capture(lambda: ones.sum().item())
+    held = [ones.clone()]
+    replay = run_and_capture(lambda: ones.add_(held[0]))
+    replay()
+    assert ones.tolist() == [3, 3]
+    held.clear()
+    with pytest.raises(RuntimeError, match="freed after its capture"):
+        replay()
+
+
+@pytest.mark.parametrize("family", tiny.REGISTERED)
+@torch.no_grad()
+def test_a_decode_step_runs_the_kernels_and_never_waits_for_the_card(tmp_path, family):
+    folder = tiny.language_model(tmp_path, family, num_attention_heads=2, pad_token_id=1)
+    model, requests = models.load(folder, torch.bfloat16, CUDA), [Request(text, 0) for text in models.texts((3, 9))]
+    wave = Wave(model, requests, Sampling(33, (), top_k=9, top_p=0.9), CUDA)
+    wave.prefill(100, agree=int)
+    card.counts.clear(), card.syncs.clear()
+    wave.step()
+    assert card.counts == Counter({"decode kernel": 2, "rotary kernel": 2 * model.paths.rotary_kernel})
+    assert not card.syncs
+    wave.steps_done = 1
+    wave.decode(int, use_graph=True)
+    # One wait before the capture, two at each look for finished rows, and two for the results.
+    assert (card.counts["captures"], card.counts["replays"], card.syncs.total()) == (1, 31, 1 + 2 * 2 + 2), card.syncs
+
+
+@pytest.mark.parametrize(
+    ("command", "stage", "waits"),
+    [("sft", 0, 0), ("reward", 0, 0), ("dpo", 0, 0), ("rlhf", 0, 0), ("sft", 1, 0), ("sft", 2, 0), ("sft", 3, 9)],
+)
+def test_how_often_a_micro_batch_waits_for_the_card(flags_for, monkeypatch, command, stage, waits):
+    """Those under ZeRO-3 are DeepSpeed's own, on a model of one layer."""
+    backward, seen = Trained.backward, []
+
+    def counted(model, loss, last):
+        if model.role != "critic":
+            seen.append(card.syncs.copy())
+        backward(model, loss, last)
+
+    monkeypatch.setattr(Trained, "backward", counted)
+    tiny.run(command, **flags_for(command), micro_batch_tokens=20, zero_stage=stage or None)
+    assert len(seen) > 5 and (seen[-2] - seen[-3]).total() == waits, seen[-2] - seen[-3]  # past ZeRO-3's first trace
+
+
+def test_attention_dropout_stays_one_flash_call_a_layer(tmp_path, flags_for, monkeypatch, capsys):
+    call, counts = Trained.__call__, []
+
+    def counted(model, *inputs):
+        before, result = card.counts["flash"], call(model, *inputs)
+        counts.append((model.module.training, card.counts["flash"] - before))
+        return result
+
+    monkeypatch.setattr(Trained, "__call__", counted)
+    tiny.run("sft", **flags_for("sft") | {"model_name_or_path": tiny.language_model(tmp_path, "gpt2")})
+    assert set(counts) == {(False, 2), (True, 2)} and "flash attention" in capsys.readouterr().out
+
+
+def test_each_broken_decode_kernel_is_rejected_and_the_right_one_accepted(small, monkeypatch):
+    model = models.load(small[0], torch.bfloat16, CUDA)
+    assert model.paths.decoding == "graph" and not log.warnings
+    for name, kernel in kernel_cases.broken_kernels().items():
+        monkeypatch.setattr("dschat.utils.rollout.kernel.decode_attention", kernel)
+        assert check_decoding(model, Sampling(4, (0,)), with_graphs=False) == "cache", name
+
+
+def test_each_broken_flash_kernel_is_rejected(tmp_path, monkeypatch):
+    model = models.load(tiny.language_model(tmp_path, "gpt2", **SMALL), torch.bfloat16, CUDA)
+    right = flash_check.attend_varlen
+    for name, change in {
+        "a doubled scale": lambda heads: {"scale": 2 * heads.scale},
+        "only the last 128 keys": lambda heads: {"window": 128},
+        "no dropout": lambda heads: {"dropout": 0.0},
+        "no gradient for the keys": lambda heads: {"key": heads.key.detach() + 0 * heads.key},
+    }.items():
+        monkeypatch.setattr(flash_check, "attend_varlen", lambda pack, h, c=change: right(pack, replace(h, **c(h))))
+        assert check_training_paths(model, "model", with_dropout=True).packing == "each", name
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_the_plan_knows_every_pinned_block(tmp_path, flags_for, monkeypatch, stage):
+    blocks, planned = Estimator.pinned_blocks, []
+    monkeypatch.setattr(Estimator, "pinned_blocks", lambda *given: planned.append(blocks(*given)) or planned[-1])
+    monkeypatch.setattr("dschat.utils.runtime.zero.GROUP_ELEMENTS", 5000)
+    flags = {"zero_stage": stage, "offload": True, "offload_reference_model": True, "lora_dim": 3 * (stage > 1)}
+    start = tiny.language_model(tmp_path, "llama", hidden_size=48, num_attention_heads=2)
+    card.pinned = 0
+    card.idle_pinned_blocks.clear()
+    tiny.run("dpo", **flags_for("dpo") | flags | {"model_name_or_path": start}, micro_batch_tokens=80)
+    assert card.pinned == sum(1 << (block - 1).bit_length() for block in planned[-1]) > 1.1 * sum(planned[-1])
+
+
+def test_a_judge_that_the_reward_function_loaded_is_planned(tmp_path, flags_for):
+    (tmp_path / "judged.py").write_text(
+        "import torch\njudge = torch.empty(2**28, device='cuda')\ndef f(answers): return [0] * len(answers)"
+    )
+    tiny.run("rlhf", **flags_for("rlhf"), reward_function=f"{tmp_path}/judged.py:f", output_dir=tmp_path / "out")
+    del sys.modules["dschat_user_judged"]
+    plan = json.loads((tmp_path / "out/run.json").read_text())["plan"]
+    assert all(parts["already in use"] >= 1 for parts in plan["gpu_gib"].values())
+
+
+def test_chat_keeps_cudnn_attention_off_and_answers_on_the_card(small, monkeypatch, capsys):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    typed = iter(["the cat", "quit"])
+    monkeypatch.setattr("builtins.input", lambda _: next(typed))
+    tiny.run("chat", path=small[0], max_new_tokens=3)
+    assert "\nAssistant: " in capsys.readouterr().out and not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_whole_update_through_the_real_triton_kernels(tmp_path, flags_for, function):
+    """Under the interpreter, in fp16, against the same update on the stand-ins."""
+    flags = flags_for("rlhf") | {"dtype": "fp16", "actor_lora_dim": 2, "save_rollouts": True}
+    flags |= {"per_device_generation_batch_size": 2, "critic_model_name_or_path": None}
+    flags["reward_function"] = function("return [0.01 * n for n in range(len(answers))]")
+    code = (
+        "import sys, tiny, pretend_card; from dschat.utils.rollout import kernel; "
+        "kernel.BUSY_PROGRAMS = 8; "  # the interpreter takes its time over each program
+        "tiny.run('rlhf', *sys.argv[1:]); print(dict(pretend_card.card.counts))"
+    )
+    argv = tiny.argv(**flags, output_dir=tmp_path / "real")
+    result = tiny.shell(sys.executable, "-c", code, *argv, TRITON_INTERPRET="1")
+    assert "Triton kernel, CUDA graphs" in result.stdout and "its check" not in result.stdout, result
+    assert all(f"'triton {name}'" in result.stdout for name in ("_attend", "_merge", "_turn")), result
+    tiny.run("rlhf", **flags, output_dir=tmp_path / "plain")
+    (real,), (plain,) = (tiny.metrics(tmp_path / name) for name in ("real", "plain"))
+    assert real["skipped_updates"] == 0 and real["grad_norm"] == pytest.approx(plain["grad_norm"], rel=0.02)
+    assert real["logprob_gap"] < 0.01
+    assert (tmp_path / "real/rollouts.jsonl").read_text() == (tmp_path / "plain/rollouts.jsonl").read_text()
+
+
+def test_two_ranks_train_like_one_each_on_its_own_card(tmp_path, flags_for, function):
+    own_card = "import torch; assert torch.cuda.current_device() == int(os.environ['LOCAL_RANK'])"
+    rlhf = flags_for("rlhf") | {"reward_function": function(f"{own_card}; return [0] * len(answers)")}
+    halves = {"per_device_generation_batch_size": 4, "per_device_training_batch_size": 4, "actor_lora_dim": 2}
+    sft = flags_for("sft") | {"max_steps": 2, "micro_batch_tokens": 25, "per_device_train_batch_size": 4}
+    cases = {
+        f"sft-{stage}-{offload}": ("sft", sft | {"zero_stage": stage, "offload": offload})
+        for stage, offload in ((0, False), (1, False), (1, True), (2, False), (2, True), (3, True))
+    }
+    cases["rlhf"] = ("rlhf", rlhf | halves | {"actor_zero_stage": 3, "critic_zero_stage": 2, "save_steps": 1})
+    listed = {
+        name: {"command": command, "argv": tiny.argv(**flags, output_dir=tmp_path / name)}
+        for name, (command, flags) in cases.items()
+    }
+    (tmp_path / "cases.json").write_text(json.dumps(listed))
+    job = {"WORLD_SIZE": "2", "MASTER_PORT": tiny.free_port()}
+    worker = [sys.executable, tiny.ROOT / "tests/rank_worker.py", tmp_path / "cases.json"]
+    ranks = [subprocess.Popen(worker, env=tiny.fresh_environment(**job, RANK=n, LOCAL_RANK=n)) for n in "01"]
+    assert [rank.wait(900) for rank in ranks] == [0, 0]
+    tiny.run("sft", **sft | {"per_device_train_batch_size": 8}, output_dir=tmp_path / "one sft")
+    tiny.run("rlhf", **rlhf, actor_lora_dim=2, output_dir=tmp_path / "one rlhf")
+    for name, (command, _) in cases.items():
+        wanted = tiny.metrics(tmp_path / f"one {command}", "grad_norm")
+        assert tiny.metrics(tmp_path / name, "grad_norm") == pytest.approx(wanted, rel=0.03), name
