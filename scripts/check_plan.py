@@ -1,7 +1,7 @@
 """Runs settings on random weights for two updates each, and compares the plan with the measured peak.
 
 On a card: the field cases, at their real shapes. On CPU: smaller models, whose tensors still dominate the process.
-    python scripts/check_plan.py [--only REGEX] [--folder SCRATCH]
+    python scripts/check_plan.py [--only REGEX] [--folder SCRATCH] [--tiny]
 """
 
 import argparse
@@ -18,11 +18,12 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 import torch
-from random_models import config_of, save_actor, save_reward_model, save_rows
+from random_models import TINY, config_of, save_actor, save_reward_model, save_rows
 
 from dschat.cli import COMMANDS
 from dschat.utils.entry import run_module
 from dschat.utils.model import lora
+from dschat.utils.runtime.run import Run
 
 PPO = (
     "--max_prompt_seq_len {0} --max_answer_seq_len {1} --per_device_generation_batch_size {2} "
@@ -120,6 +121,7 @@ def run_with_grown_adapters(command: str, argv: list[str]) -> None:
             up *= 0.1 * layer.base_layer.weight[:8].float().std() / size
 
     lora.add_fresh_adapters = add_grown
+    Run.save_model = lambda *_: None  # the peak is taken before it
     run_module(f"dschat.{COMMANDS[command][0]}", argv)
 
 
@@ -158,15 +160,20 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="")
     parser.add_argument("--folder", type=Path, default=ROOT / "output/check_plan")
+    parser.add_argument("--tiny", action="store_true", help="Rehearse the card's settings, and judge no error.")
     args = parser.parse_args()
     settings, (low, high) = (GPU_SETTINGS, (-3, 10)) if torch.cuda.is_available() else (CPU_SETTINGS, (-15, 15))
     print("| Setting | Model | Ranks | Planned GiB | Measured GiB | Error |\n|---|---|---|---|---|---|")
     misses = 0
     for name, setting in settings.items():
         if re.search(args.only, name):
-            planned, measured = measure(args.folder, *setting)
+            command, ranks, *shapes, flags = setting
+            shapes = [shape and TINY * args.tiny + shape for shape in shapes]
+            planned, measured = measure(
+                args.folder, command, ranks, *shapes, f"{flags} {PPO.format(8, 8, 2) * args.tiny}"
+            )
             error = 100 * (planned / measured - 1)
-            misses += not low <= error <= high
+            misses += not (low <= error <= high or args.tiny)
             print(
                 f"| {name} | {setting[2]} | {setting[1]} | {planned:.2f} | {measured:.2f} | {error:+.0f}% |", flush=True
             )

@@ -19,10 +19,20 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float32
 
 
+TINY = "tiny-"  # before a shape's name: the same family at a size for rehearsals
+TINY_SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 512}
+TINY_SIZES |= {"intermediate_size": 64, "ffn_dim": 64, "word_embed_proj_dim": 32, "n_inner": 64}
+
+
 def config_of(shape: str, **changes: Any) -> Any:
     """A known hub id, or a `model_type`."""
-    settings = known_shapes().get(shape, {"model_type": shape})
-    return AutoConfig.for_model(**settings | {"bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": None} | changes)
+    settings = known_shapes().get(shape.removeprefix(TINY), {"model_type": shape})
+    config = AutoConfig.for_model(
+        **settings | {"bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": None} | changes
+    )
+    if shape.startswith(TINY):
+        config.update({name: size for name, size in TINY_SIZES.items() if hasattr(config, name)})
+    return config
 
 
 def save_tokenizer(folder: Path, size: int) -> None:

@@ -2,14 +2,17 @@
 
 import argparse
 import gc
+import json
 import os
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 sys.path[:1] = [str(Path(__file__).resolve().parents[n]) for n in (2, 1)]
 os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -27,6 +30,7 @@ from dschat.step3_rlhf_finetuning.metrics import PHASES
 from dschat.utils.errors import brief
 from dschat.utils.memory.machine import GIB, peak_host_bytes
 from dschat.utils.runtime import zero
+from dschat.utils.runtime.run import Run
 
 ON_GPU = DEVICE.type == "cuda"
 CAP_GIB = 79
@@ -39,7 +43,8 @@ def run_ours(main: Callable[[list[str]], None], folder: Path, flags: str, update
         f"--max_steps {updates + 1} --num_warmup_steps 0 --output_dir {folder / 'out'} "
         f"--data_output_path {folder / 'cache'}"
     )
-    main(f"{flags} {common} {f'--gpu_memory_gib {CAP_GIB}' * ON_GPU}".split())
+    with patch.object(Run, "save_model"):  # it is not timed, and would take longer than the updates
+        main(f"{flags} {common} {f'--gpu_memory_gib {CAP_GIB}' * ON_GPU}".split())
     return read_jsonl(folder / "out/metrics.jsonl")
 
 
@@ -68,6 +73,7 @@ def timed(name: str, attempts: Iterable[Callable[[], Iterable[Update]]], sequenc
         except torch.OutOfMemoryError:
             continue
         except Exception as error:  # one broken peer must not cost the others their figures
+            traceback.print_exc()
             reason = brief(error)
             break
         totals = [update["update_s"] for update in updates]
@@ -94,53 +100,70 @@ def ratio(name: str, theirs: dict[str, float], ours: dict[str, float], key: str 
     return f"{theirs[key] / ours[key]:.2f}x {name}" if theirs and ours else f"not compared with {name}"
 
 
-def compare_ppo(name: str, folder: Path, rates: tuple[float, float], args: argparse.Namespace) -> None:
-    workload = WORKLOADS[name]
-    files, sequences = prepare(workload, folder), workload.sequences
-    common, batches = (workload, files, args.peer_updates), [sequences // parts for parts in (1, 2, 4, 8)]
-    table(f"Workload {name}: {workload}")
-    ours = timed("dschat", [partial(our_ppo, workload, files, folder, args.updates)], sequences)
-    rows = read_jsonl(folder / "out/rollouts.jsonl")[-sequences:] if ours else []
+def chosen_workload(name: str, args: argparse.Namespace) -> Workload:
+    return WORKLOADS[name].shrunk() if args.tiny else WORKLOADS[name]
+
+
+def time_ours(workload: Workload, files: Files, folder: Path, args: argparse.Namespace) -> tuple[Update, str]:
+    """Its medians, and a sentence on how near the floor they are."""
+    rates, run = device_rates(args.tiny), partial(our_ppo, workload, files, folder, args.updates)
+    if not (ours := timed("dschat", [run], workload.sequences)):
+        return {}, ""
+    rows = read_jsonl(folder / "out/rollouts.jsonl")[-workload.sequences :]
+    summary = json.loads((folder / "out/run.json").read_text())
     if args.compile:
-        timed(
-            "dschat --compile_layers",
-            [partial(our_ppo, workload, files, folder, args.updates, "--compile_layers")],
-            sequences,
-        )
+        timed("dschat --compile_layers", [partial(run, "--compile_layers")], workload.sequences)
+    lengths = [
+        (len(row["prompt"].split()), min(len(row["answer"].split()) + 1, workload.answer_tokens)) for row in rows
+    ]
+    flops, read = least_work(workload, lengths)
+    floor, decoding = sum(flops.values()) / rates[0] + read / rates[1], ours["rollout_s"] - flops["prefill"] / rates[0]
+    fallbacks = [warning for warning in summary["warnings"] if "check" in warning or "ran out" in warning]
+    return ours, (
+        f"At this device's {rates[0] / 1e12:.3g} TFLOP/s and {rates[1] / 1e9:.4g} GB/s, the floor is {floor:.2f} s, or "
+        f"{floor / ours['update_s']:.0%} of dschat's time. Decoding, with fusing and capture counted in, reads at "
+        f"{read / decoding / rates[1]:.0%} of the bandwidth. The plan gave {summary['memory']['planned_gib']:.1f} GiB "
+        f"for a peak of {summary['memory']['measured_gib']:.1f}. Fallbacks: {' '.join(fallbacks) or 'none.'}"
+    )
+
+
+def time_peers(workload: Workload, files: Files, ours: Update, args: argparse.Namespace) -> str:
+    sequences, common = workload.sequences, (workload, files, args.peer_updates)
+    batches, ratios = [sequences // parts for parts in (1, 2, 4, 8)], []
+    if not workload.stop_chance:  # one batch of uneven answers does not scale to an update
+        theirs = timed("Plain loop (scaled)", [partial(peers.plain_loop, *common)], sequences)
+        ratios.append(ratio("the plain loop", theirs, ours))
+        for label, peer in (("generate", peers.generate), ("HybridEngineRollout", peers.hybrid_engine_rollout)):
+            attempts = (partial(peer, *common, batch=size) for size in batches)
+            theirs = timed(f"{label} (rollout alone, scaled)", attempts, sequences)
+            ratios.append(ratio(f"{label} in rollouts", theirs, ours, "rollout_s"))
     sizes = [(batches[0], 2), (batches[0], 1), (batches[1], 1), (batches[2], 1), (batches[3], 1)]
     attempts = (
         partial(peers.trl_ppo, *common, rollout_batch=rows, train_batch=workload.batch * n) for rows, n in sizes
     )
-    lines = [ratio("TRL", timed("TRL", attempts, sequences), ours)]
-    if not workload.stop_chance:  # one batch of uneven answers does not scale to an update
-        lines.append(
-            ratio("the plain loop", timed("Plain loop (scaled)", [partial(peers.plain_loop, *common)], sequences), ours)
-        )
-        for label, peer in (("generate", peers.generate), ("HybridEngineRollout", peers.hybrid_engine_rollout)):
-            theirs = timed(
-                f"{label} (rollout alone, scaled)", (partial(peer, *common, batch=size) for size in batches), sequences
-            )
-            lines.append(ratio(f"{label} in rollouts", theirs, ours, "rollout_s"))
-    if ours:
-        lengths = [
-            (len(row["prompt"].split()), min(len(row["answer"].split()) + 1, workload.answer_tokens)) for row in rows
-        ]
-        flops, read = least_work(workload, lengths)
-        floor, decoding = (
-            sum(flops.values()) / rates[0] + read / rates[1],
-            ours["rollout_s"] - flops["prefill"] / rates[0],
-        )
-        print(
-            f"\ndschat is {', '.join(lines)}. The floor is {floor:.2f} s, or "
-            f"{floor / ours['update_s']:.0%} of its time."
-        )
-        print(
-            f"Decoding, with fusing and capture counted in, reads at {read / decoding / rates[1]:.0%} of the bandwidth."
-        )
+    ratios.append(ratio("TRL", timed("TRL", attempts, sequences), ours))
+    return f"dschat is {', '.join(ratios)}."
 
 
-def compare_supervised(folder: Path, args: argparse.Namespace) -> None:
-    workload, (batch, longest) = WORKLOADS["L" if ON_GPU else "cpu"], (16, 1024) if ON_GPU else (8, 128)
+def compare_ppo(name: str, folder: Path, args: argparse.Namespace) -> bool:
+    """Whether dschat was measured. Its medians stay in `folder`, for peers that are timed in another process."""
+    workload, medians, lines = chosen_workload(name, args), folder / f"{name}.json", []
+    files = prepare(workload, folder)
+    table(f"Workload {name}: {workload}")
+    if "dschat" in args.contenders:
+        ours, line = time_ours(workload, files, folder, args)
+        medians.write_text(json.dumps(ours))
+        lines.append(line)
+    ours = json.loads(medians.read_text()) if medians.exists() else {}
+    if "peers" in args.contenders:
+        lines.append(time_peers(workload, files, ours, args))
+    print("", *lines, sep="\n")
+    return bool(ours) or "dschat" not in args.contenders
+
+
+def compare_supervised(folder: Path, args: argparse.Namespace) -> bool:
+    workload, is_measured = chosen_workload("L" if ON_GPU else "cpu", args), True
+    batch, longest = (4, 40) if args.tiny else (16, 1024) if ON_GPU else (8, 128)
     files, lengths = prepare(workload, folder), spread(batch, longest // 10, longest - 1)
     rows = save_rows(folder / "pairs.jsonl", lengths, with_answers=True)
     held_out = save_rows(folder / "held_out.jsonl", [4], with_answers=True)
@@ -161,17 +184,22 @@ def compare_supervised(folder: Path, args: argparse.Namespace) -> None:
             f"Padded {command}", [partial(peers.padded_training, files, command, rows, longest, args.updates)], batch
         )
         lines.append(ratio(f"padded {command}", padded, packed))
+        is_measured &= bool(packed)
     print(f"\ndschat is {' and '.join(lines)}.")
+    return is_measured
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     default = ["P", "L", "M", "steps"] if ON_GPU else ["cpu", "steps"]
     parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, "steps", "counts"], default=default)
     parser.add_argument("--updates", type=int, default=3, help="Timed updates of dschat, after one of warm-up.")
     parser.add_argument("--peer_updates", type=int, default=1 if ON_GPU else 2)
     parser.add_argument("--compile", action="store_true", help="Also time dschat with --compile_layers.")
-    args = parser.parse_args()
+    parser.add_argument("--contenders", nargs="+", choices=["dschat", "peers"], default=["dschat", "peers"])
+    parser.add_argument("--folder", type=Path, help="Keep the random models here, for a later call to use.")
+    parser.add_argument("--tiny", action="store_true", help="A rehearsal at tiny sizes, whose times mean nothing.")
+    args = parser.parse_args(argv)
     if "counts" in args.only:
         for name in "PL":
             print(
@@ -181,19 +209,21 @@ def main() -> None:
             )
         args.only.remove("counts")
     if not args.only:
-        return
+        return 0
     if ON_GPU:
         torch.backends.cuda.enable_cudnn_sdp(False)  # for the peers too: it stalls on every new length
         torch.cuda.set_per_process_memory_fraction(min(1.0, (CAP_GIB - 1) * GIB / torch.cuda.mem_get_info()[1]))
     with redirect_stdout(sys.stderr):
         zero.library()  # it logs on import
-    rates = device_rates()
     device = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads"
-    print(f"{device}, torch {torch.__version__}: {rates[0] / 1e12:.3g} TFLOP/s, {rates[1] / 1e9:.4g} GB/s")
+    print(f"{device}, torch {torch.__version__}")
+    failures = 0
     for name in args.only:
-        with tempfile.TemporaryDirectory() as folder:
-            compare_supervised(Path(folder), args) if name == "steps" else compare_ppo(name, Path(folder), rates, args)
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = args.folder or Path(scratch)
+            failures += not (compare_supervised(folder, args) if name == "steps" else compare_ppo(name, folder, args))
+    return failures
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -2,12 +2,12 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from random_models import DEVICE, DTYPE, EOS, config_of, save_actor, save_reward_model, save_rows, spread
+from random_models import DEVICE, DTYPE, EOS, TINY, config_of, save_actor, save_reward_model, save_rows, spread
 from transformers import AutoModelForCausalLM
 
 from dschat.utils.model.families import layers_of
@@ -33,6 +33,12 @@ class Workload:
     def prompt_lengths(self) -> list[int]:
         return spread(self.sequences, self.shortest_prompt or self.prompt_tokens, self.prompt_tokens)
 
+    def shrunk(self) -> "Workload":
+        """The same code paths in a moment. Its times mean nothing."""
+        sizes = {"prompt_tokens": 8, "answer_tokens": 6, "batch": 4, "accumulation": 2}
+        sizes |= {"lora_rank": min(self.lora_rank, 4), "shortest_prompt": self.shortest_prompt and 3}
+        return replace(self, actor=TINY + self.actor, critic=TINY + self.critic, **sizes)
+
 
 WORKLOADS = {
     "P": Workload("EleutherAI/polyglot-ko-5.8b", "gpt2-medium", 256, 256, 8, 16, lora_rank=128),
@@ -52,7 +58,10 @@ class Files:
 
 
 def prepare(workload: Workload, folder: Path) -> Files:
-    """One tokenizer serves both models. The actor's weights set how often it stops, for every contender."""
+    """One tokenizer serves both models. The actor's weights set how often it stops, for every contender.
+
+    Models that `folder` already holds are used again.
+    """
     config, critic = config_of(workload.actor), config_of(workload.critic)
 
     def set_stop_chance(model: Any) -> None:
@@ -68,9 +77,10 @@ def prepare(workload: Workload, folder: Path) -> Files:
         head[EOS, 0] = others + math.log(chance / (1 - chance)) if chance else -30
 
     tokens = min(config.vocab_size, critic.vocab_size)
+    actor = f"{workload.actor}-stopping" if workload.stop_chance else workload.actor
     return Files(
-        save_actor(folder / "actor", config, tokens, edit=set_stop_chance),
-        save_reward_model(folder / "reward", critic, tokens),
+        save_actor(folder / actor, config, tokens, edit=set_stop_chance),
+        save_reward_model(folder / f"{workload.critic}-reward", critic, tokens),
         save_rows(folder / "prompts.jsonl", workload.prompt_lengths),
     )
 
@@ -81,9 +91,11 @@ def now() -> float:
     return time.perf_counter()
 
 
-def device_rates() -> tuple[float, float]:
+def device_rates(tiny: bool = False) -> tuple[float, float]:
     """Sustained FLOP/s of large products, and bytes per second of a plain read."""
     size, products, elements = (8192, 1500, 2**31) if DEVICE.type == "cuda" else (1536, 10, 2**27)
+    if tiny:
+        size, products, elements = 64, 2, 2**10
     matrix, block = (
         torch.randn(size, size, dtype=DTYPE, device=DEVICE),
         torch.ones(elements, dtype=DTYPE, device=DEVICE),
