@@ -40,5 +40,5 @@ def test_the_benchmark_runs_at_tiny_sizes(workload, capsys):
     assert run.main(["--tiny", "--updates", "1", "--only", workload]) == 0
     out = capsys.readouterr().out
     assert "Pretend card" in out and ("Fallbacks: none." in out or workload == "steps")
-    # TRL is no requirement, and DeepSpeed's own graphs need its compiled kernels.
+    # TRL is no requirement, and DeepSpeed's own graphs use parts of CUDA that are not pretended.
     assert set(re.findall(r"^\| (\w+).* not measured", out, re.M)) <= {"TRL", "HybridEngineRollout"}, out
