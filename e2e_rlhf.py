@@ -5,6 +5,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent))
-    from dschat.utils.entry import run_module
+    from dschat.entry import run_module
 
     run_module("dschat.tools.pipeline", sys.argv[1:])

@@ -2,11 +2,11 @@
 
 from setuptools import find_packages, setup
 
-LINKED_FOLDERS = ["step2_reward_model_finetuning"]
+LINKED_FOLDERS = ["step2_reward_model_finetuning", "utils", "utils.*"]
 
 setup(
     package_dir={"dschat": "training", "dschat.utils": "utils"},
-    package_data={"dschat.utils.model": ["shapes.json"], "dschat.tools": ["report.html"]},
+    package_data={"dschat.utils.model.files": ["shapes.json"], "dschat.tools": ["report.html"]},
     packages=[
         "dschat",
         "dschat.utils",

@@ -101,11 +101,11 @@ def load_on_rank(model: str) -> None:
     import threading
 
     from dschat.utils.config import RunConfig
-    from dschat.utils.memory.chunks import Chunks
-    from dschat.utils.model.source import ModelSource
+    from dschat.utils.engine import zero
+    from dschat.utils.engine.building import Builder
+    from dschat.utils.model.files.source import ModelSource
     from dschat.utils.model.spec import ModelSpec, Tuning
-    from dschat.utils.runtime import zero
-    from dschat.utils.runtime.building import Builder
+    from dschat.utils.packing import Chunks
 
     def private() -> int:
         memory = psutil.Process().memory_info()
@@ -142,7 +142,7 @@ def prepare_rows(file: str, model: str) -> None:
     from transformers import AutoTokenizer
 
     from dschat.utils.config import DataFlags
-    from dschat.utils.data.loading import load_rows
+    from dschat.utils.data.rows import load_rows
     from dschat.utils.data.tokenizing import Encoder
     from dschat.utils.memory.machine import GIB, peak_host_bytes
 

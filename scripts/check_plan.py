@@ -21,7 +21,7 @@ import torch
 from random_models import TINY, config_of, save_actor, save_reward_model, save_rows
 
 from dschat.cli import COMMANDS
-from dschat.utils.entry import run_module
+from dschat.entry import run_module
 from dschat.utils.model import lora
 from dschat.utils.runtime.run import Run
 

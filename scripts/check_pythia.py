@@ -15,8 +15,8 @@ import models
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from dschat.utils.data.packing import Pack
-from dschat.utils.rollout.checks import check_decoding
+from dschat.utils.packing import Pack
+from dschat.utils.rollout.decode_check import check_decoding
 from dschat.utils.rollout.sampler import Sampling
 
 NAME, CUDA = "EleutherAI/pythia-70m", torch.device("cuda")
@@ -45,7 +45,7 @@ def main() -> bool:
     print(f"With the right kernels: {model.paths}")
     is_right &= model.paths.decoding == "graph"
     for name, kernel in kernel_cases.broken_kernels().items():
-        with patch("dschat.utils.rollout.kernel.decode_attention", kernel):
+        with patch("dschat.utils.model.kernels.decode_kernel.decode_attention", kernel):
             is_rejected = check_decoding(model, Sampling(4, (0,)), with_graphs=False) == "cache"
         print(f"A decode kernel with {name}: {'rejected' if is_rejected else 'ACCEPTED'}")
         is_right &= is_rejected

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from dschat.utils.model.families import output_width
-from dschat.utils.model.source import known_shapes
+from dschat.utils.model.files.source import known_shapes
 
 EOS = 0
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -11,10 +11,6 @@ source "$(dirname "$0")/venv.sh"
 
 ruff check .
 ruff format --check --quiet .
-# mypy knows nothing of setup.py's package map, so lay the package out with links.
-rm -rf build/typing && mkdir -p build/typing/dschat
-ln -s "$PWD"/training/* "$PWD/utils" build/typing/dschat
-rm build/typing/dschat/step2_reward_model_finetuning
-(cd build/typing && mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p dschat)
+mypy
 CUDA_VISIBLE_DEVICES= pytest -q -n 2 --dist loadgroup
 exec bash scripts/on_pretend_card.sh pytest -q -n 2 --dist loadgroup -m "gpu or pretend"

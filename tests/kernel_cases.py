@@ -11,12 +11,12 @@ import tiny
 import torch
 from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
-from dschat.utils.data.packing import Pack
 from dschat.utils.model.attention import Heads
 from dschat.utils.model.checks import check_rotary
 from dschat.utils.model.families import family_of
 from dschat.utils.model.rotary import rotate
-from dschat.utils.rollout.cache import plain_decode_attention
+from dschat.utils.packing import Pack
+from dschat.utils.rollout.kv_cache import plain_decode_attention
 from dschat.utils.rollout.sampler import Sampling
 
 # Heads, KV heads, head width and window: Polyglot, StarCoder, StarCoder2, and a width that is no power of two.
@@ -26,7 +26,7 @@ ROTARY_SHAPES = [(16, 16, 256, 64), (3, 3, 80, 20), (36, 4, 128, 128), (64, 8, 1
 
 
 def compare(heads, kv_heads, dim, window, splits, dtype, device):
-    from dschat.utils.rollout.kernel import decode_attention
+    from dschat.utils.model.kernels.decode_kernel import decode_attention
 
     torch.manual_seed(0)
     position, like = torch.tensor([0, 1, 70, 199], device=device), {"dtype": dtype, "device": device}
@@ -88,8 +88,8 @@ def compile_for_cards():
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    from dschat.utils.model.rotary_kernel import turn
-    from dschat.utils.rollout.kernel import decode_attention
+    from dschat.utils.model.kernels.decode_kernel import decode_attention
+    from dschat.utils.model.kernels.rotary_kernel import turn
 
     launch, compiled = JITFunction.run, []
     JITFunction.run = lambda *args, warmup, **options: compiled.append(launch(*args, warmup=True, **options))
@@ -116,7 +116,7 @@ def compile_for_cards():
 
 def broken_kernels():
     """Wrong versions of the decode kernel, each made from the right one by changing what it is told."""
-    from dschat.utils.rollout.kernel import decode_attention
+    from dschat.utils.model.kernels.decode_kernel import decode_attention
 
     def wrong(times=1, last=None, only_at=None, stores=True):
         def kernel(query, key, value, keys, values, position, scale, window=0, splits=None):

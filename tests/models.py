@@ -6,12 +6,12 @@ import tiny
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dschat.utils.memory.chunks import Chunks
 from dschat.utils.model.checks import check_training_paths, short_copy
-from dschat.utils.model.loading import load_mapped, place
-from dschat.utils.model.source import ModelSource
+from dschat.utils.model.files.loading import load_mapped, place
+from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.spec import ModelSpec, Tuning
-from dschat.utils.rollout.checks import check_decoding
+from dschat.utils.packing import Chunks
+from dschat.utils.rollout.decode_check import check_decoding
 from dschat.utils.rollout.decoder import Decoder
 from dschat.utils.rollout.sampler import Request, Sampling
 

@@ -12,9 +12,10 @@ import tiny
 import torch
 import torch.distributed as dist
 
+from dschat.utils.engine import zero
+from dschat.utils.engine.trained import Trained
+from dschat.utils.job import ranks
 from dschat.utils.memory import plan
-from dschat.utils.runtime import ranks, zero
-from dschat.utils.runtime.trained import Trained
 
 
 def force_lockstep():

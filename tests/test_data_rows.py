@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 from dschat.utils.config import DataFlags
-from dschat.utils.data.loading import load_rows
+from dschat.utils.data.rows import load_rows
 from dschat.utils.data.splits import parse_shares, split_rows
 from dschat.utils.data.tokenizing import Encoder
 from dschat.utils.errors import UserError

@@ -13,15 +13,15 @@ import torch
 from pretend_card import card
 
 from dschat.utils import log
-from dschat.utils.data.packing import Pack
+from dschat.utils.engine import zero
 from dschat.utils.model import flash_check
 from dschat.utils.model.families import family_of
 from dschat.utils.model.fusing import fused
 from dschat.utils.model.packed import Paths
 from dschat.utils.model.probes import failure_of
+from dschat.utils.packing import Pack
 from dschat.utils.rollout import graphs
 from dschat.utils.rollout.sampler import Sampling
-from dschat.utils.runtime import zero
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
@@ -81,8 +81,8 @@ def test_graphs_replay_torchs_attention_where_triton_cannot_compile(tmp_path, mo
     def no_compiler(*_):
         raise RuntimeError("Failed to find C compiler.")
 
-    monkeypatch.setattr("dschat.utils.rollout.kernel.decode_attention", no_compiler)
-    monkeypatch.setattr("dschat.utils.model.rotary_kernel.turn", no_compiler)
+    monkeypatch.setattr("dschat.utils.model.kernels.decode_kernel.decode_attention", no_compiler)
+    monkeypatch.setattr("dschat.utils.model.kernels.rotary_kernel.turn", no_compiler)
     model = models.load(tiny.language_model(tmp_path, "starcoder2", **WIDE), torch.bfloat16, CUDA)
     assert model.paths == Paths("varlen", sliced_head=True, decoding="cache_graph") and len(log.warnings) == 2
     assert_decodes_like_the_plain_forward(model, rows=10, tokens=20)

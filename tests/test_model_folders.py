@@ -12,13 +12,13 @@ from safetensors.torch import save_file
 from tiny import scores
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from dschat.utils.data.packing import Pack
 from dschat.utils.errors import UserError
-from dschat.utils.model import weight_files
-from dschat.utils.model.loading import load_frozen
-from dschat.utils.model.source import ModelSource
+from dschat.utils.model.files import weight_files
+from dschat.utils.model.files.loading import load_frozen
+from dschat.utils.model.files.source import ModelSource
+from dschat.utils.model.files.tokenizer import find_tokenizer
 from dschat.utils.model.spec import ModelSpec
-from dschat.utils.model.tokenizer import find_tokenizer
+from dschat.utils.packing import Pack
 
 IDS = torch.tensor(models.texts([20]))
 
@@ -111,7 +111,7 @@ def test_gated_missing_and_uncached_models_each_get_their_own_advice(monkeypatch
         def refuse(*_, error=error):
             raise error.__new__(error)
 
-        monkeypatch.setattr("dschat.utils.model.source.hf_hub_download", refuse)
+        monkeypatch.setattr("dschat.utils.model.files.source.hf_hub_download", refuse)
         with pytest.raises(UserError, match=advice):
             frozen("some/model")
 

@@ -8,15 +8,15 @@ from peft import inject_adapter_in_model
 from transformers import AutoModelForCausalLM
 
 from dschat.utils import log
-from dschat.utils.data.packing import Pack, deal
 from dschat.utils.errors import UserError
+from dschat.utils.job.background import in_background
 from dschat.utils.model import logprobs, rotary
 from dschat.utils.model.checks import check_rotary, failure_of
 from dschat.utils.model.compiling import compile_layers
 from dschat.utils.model.faster_layers import InPlaceLoraLinear
-from dschat.utils.model.loading import reference_of
+from dschat.utils.model.files.loading import reference_of
 from dschat.utils.model.lora import lora_layers
-from dschat.utils.runtime.background import in_background
+from dschat.utils.packing import Pack, deal
 
 
 @pytest.mark.parametrize("family", tiny.REGISTERED | tiny.UNREGISTERED)

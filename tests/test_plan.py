@@ -9,11 +9,11 @@ from update_docs import header
 
 from dschat.tools.plan import plan_for
 from dschat.utils import log
+from dschat.utils.engine.frozen import Frozen
+from dschat.utils.engine.trained import Trained
 from dschat.utils.errors import DoesNotFit, RunError
 from dschat.utils.memory.machine import GIB, container_limit
 from dschat.utils.memory.sizing import verdict
-from dschat.utils.runtime.frozen import Frozen
-from dschat.utils.runtime.trained import Trained
 
 A = """rlhf --actor_model_name_or_path EleutherAI/polyglot-ko-5.8b --critic_model_name_or_path gpt2-medium
     --per_device_generation_batch_size 8 --per_device_training_batch_size 8 --gradient_accumulation_steps 16"""

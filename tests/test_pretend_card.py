@@ -14,14 +14,14 @@ import torch
 from pretend_card import card
 
 from dschat.utils import log
+from dschat.utils.engine.trained import Trained
 from dschat.utils.memory.estimate import Estimator
 from dschat.utils.model import flash_check
 from dschat.utils.model.checks import check_training_paths
-from dschat.utils.rollout.checks import check_decoding
+from dschat.utils.rollout.decode_check import check_decoding
 from dschat.utils.rollout.graphs import run_and_capture
 from dschat.utils.rollout.sampler import Request, Sampling
 from dschat.utils.rollout.wave import Wave
-from dschat.utils.runtime.trained import Trained
 
 pytestmark = pytest.mark.pretend
 CUDA = torch.device("cuda")
@@ -113,7 +113,7 @@ def test_each_broken_decode_kernel_is_rejected_and_the_right_one_accepted(small,
     model = models.load(small[0], torch.bfloat16, CUDA)
     assert model.paths.decoding == "graph" and not log.warnings
     for name, kernel in kernel_cases.broken_kernels().items():
-        monkeypatch.setattr("dschat.utils.rollout.kernel.decode_attention", kernel)
+        monkeypatch.setattr("dschat.utils.model.kernels.decode_kernel.decode_attention", kernel)
         assert check_decoding(model, Sampling(4, (0,)), with_graphs=False) == "cache", name
 
 
@@ -134,7 +134,7 @@ def test_each_broken_flash_kernel_is_rejected(tmp_path, monkeypatch):
 def test_the_plan_knows_every_pinned_block(tmp_path, flags_for, monkeypatch, stage):
     blocks, planned = Estimator.pinned_blocks, []
     monkeypatch.setattr(Estimator, "pinned_blocks", lambda *given: planned.append(blocks(*given)) or planned[-1])
-    monkeypatch.setattr("dschat.utils.runtime.zero.GROUP_ELEMENTS", 5000)
+    monkeypatch.setattr("dschat.utils.engine.zero.GROUP_ELEMENTS", 5000)
     flags = {"zero_stage": stage, "offload": True, "offload_reference_model": True, "lora_dim": 3 * (stage > 1)}
     start = tiny.language_model(tmp_path, "llama", hidden_size=48, num_attention_heads=2)
     card.pinned = 0
@@ -167,7 +167,7 @@ def test_a_whole_update_through_the_real_triton_kernels(tmp_path, flags_for, fun
     flags |= {"per_device_generation_batch_size": 2, "critic_model_name_or_path": None}
     flags["reward_function"] = function("return [0.01 * n for n in range(len(answers))]")
     code = (
-        "import sys, tiny, pretend_card; from dschat.utils.rollout import kernel; "
+        "import sys, tiny, pretend_card; from dschat.utils.model.kernels import decode_kernel as kernel; "
         "kernel.BUSY_PROGRAMS = 8; "  # the interpreter takes its time over each program
         "tiny.run('rlhf', *sys.argv[1:]); print(dict(pretend_card.card.counts))"
     )

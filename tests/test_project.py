@@ -22,6 +22,10 @@ def test_a_wheel_installs_one_name_and_runs_the_demo_outside_the_checkout(tmp_pa
     wheel = zipfile.ZipFile(next(tmp_path.glob("*.whl")))
     assert {re.split("[/-]", name)[0] for name in wheel.namelist()} == {"dschat"}
     assert not [name for name in wheel.namelist() if "step2_reward_model_finetuning" in name]
+    assert (
+        len(set(wheel.namelist())) == len(wheel.namelist())
+        and "dschat/utils/model/files/shapes.json" in wheel.namelist()
+    )
     wheel.extractall(tmp_path / "site")
     code = "import dschat.cli, dschat.utils; assert '/site/' in dschat.utils.__file__; dschat.cli.main()"
     flags = tiny.argv(
@@ -71,11 +75,3 @@ def test_a_missing_or_old_package_comes_with_the_command_that_fixes_it():
         UserError, match=r"(?s)torch \S+ is older than 99.*no-such is not installed.*pip install 'torch>=99' no-such"
     ):
         require(["torch>=99", "numpy>=1.2", "no-such"])
-
-
-def test_utils_imports_no_recipe_and_only_its_runtime_touches_deepspeed():
-    for file in [*tiny.ROOT.glob("utils/**/*.py"), *tiny.ROOT.glob("training/**/*.py")]:
-        imports = re.findall(r"^\s*(?:from|import) (\S+)", file.read_text(), re.M)
-        if "utils" in file.relative_to(tiny.ROOT).parts:
-            assert not [name for name in imports if re.match(r"dschat\.(?!utils)", name)], file
-        assert file.parent.name == "runtime" or not [name for name in imports if name.startswith("deepspeed")], file

@@ -6,15 +6,22 @@ import models
 import pytest
 import tiny
 import torch
+from release_surface import find
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM
 
-from dschat.rlhf.ppo_trainer import DeepSpeedPPOTrainer, DeepSpeedPPOTrainerUnsupervised
-from dschat.rlhf.rlhf_engine import DeepSpeedRLHFEngine
-from dschat.utils.data.data_utils import DataCollatorRLHF, create_prompt_dataset
-from dschat.utils.ds_utils import get_eval_ds_config
-from dschat.utils.model.model_utils import create_critic_model, create_hf_model
-from dschat.utils.utils import load_hf_tokenizer, print_rank_0, save_hf_format, to_device
+# By DeepSpeed-Chat's paths, which exist only at run time.
+DeepSpeedPPOTrainer = find("dschat.rlhf.ppo_trainer", "DeepSpeedPPOTrainer")
+DeepSpeedPPOTrainerUnsupervised = find("dschat.rlhf.ppo_trainer", "DeepSpeedPPOTrainerUnsupervised")
+DeepSpeedRLHFEngine = find("dschat.rlhf.rlhf_engine", "DeepSpeedRLHFEngine")
+DataCollatorRLHF = find("dschat.utils.data.data_utils", "DataCollatorRLHF")
+create_prompt_dataset = find("dschat.utils.data.data_utils", "create_prompt_dataset")
+get_eval_ds_config = find("dschat.utils.ds_utils", "get_eval_ds_config")
+create_critic_model = find("dschat.utils.model.model_utils", "create_critic_model")
+create_hf_model = find("dschat.utils.model.model_utils", "create_hf_model")
+load_hf_tokenizer, print_rank_0, save_hf_format, to_device = (
+    find("dschat.utils.utils", name) for name in ("load_hf_tokenizer", "print_rank_0", "save_hf_format", "to_device")
+)
 
 
 @pytest.fixture

@@ -12,8 +12,9 @@ import tiny
 import torch
 from torch.utils.file_baton import FileBaton
 
+from dschat.utils.engine import optimizers, zero
 from dschat.utils.errors import RunError, UserError
-from dschat.utils.runtime import checkpoints, optimizers, zero
+from dschat.utils.runtime import checkpoints
 
 SFT = "training/step1_supervised_finetuning/main.py"
 

@@ -8,9 +8,9 @@ from transformers import AutoModelForSequenceClassification
 
 from dschat.step3_rlhf_finetuning.learner import Learner
 from dschat.utils.errors import UserError
-from dschat.utils.model.rewards import RewardReader
-from dschat.utils.model.source import ModelSource
-from dschat.utils.model.tokenizer import find_tokenizer
+from dschat.utils.model.files.source import ModelSource
+from dschat.utils.model.files.tokenizer import find_tokenizer
+from dschat.utils.model.reward_reader import RewardReader
 from dschat.utils.user_code import load_from_file
 
 

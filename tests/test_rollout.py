@@ -5,9 +5,9 @@ import torch
 from models import Operations
 
 from dschat.utils import log
-from dschat.utils.memory.chunks import Chunks
 from dschat.utils.model.fusing import fused
 from dschat.utils.model.lora import lora_layers, weight_update
+from dschat.utils.packing import Chunks
 from dschat.utils.rollout.decoder import Decoder
 from dschat.utils.rollout.joining import joined_projections
 from dschat.utils.rollout.sampler import Request, Sampling

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from dschat.utils.entry import run_module
+from dschat.entry import run_module
 
 COMMANDS = {
     "sft": ("step1_supervised_finetuning.main", "step 1: fine-tune on prompts and answers"),

@@ -5,7 +5,6 @@ import math
 from dataclasses import MISSING, dataclass
 from typing import Literal
 
-from dschat.utils.data.splits import parse_shares
 from dschat.utils.errors import UserError
 from dschat.utils.flags import Flags, flag
 
@@ -17,6 +16,16 @@ EOT_TOKEN = "<|endoftext|>"
 DEFAULT_SCORE_CLIP = 5.0  # step 3's, on a reward model's scores
 MAX_GRAD_NORM = 1.0
 ADAM_BETAS = (0.9, 0.95)
+
+
+def parse_shares(text: str) -> list[float]:
+    try:
+        shares = [float(part) for part in text.split(",")]
+    except ValueError:
+        shares = []
+    if len(shares) != 3 or min(shares) < 0 or not 0 < sum(shares) < math.inf:
+        raise UserError(f"--data_split takes three shares that are not negative or all zero, like 2,4,4; not {text!r}.")
+    return shares
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,7 @@
 """Failures that end a command with a message and an exit status, and no traceback."""
 
+ERROR_PREFIX = "dschat: error: "
+
 
 class RunError(Exception):
     """The run cannot go on, for a reason that the message gives in full."""

@@ -8,16 +8,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmark.workloads import Workload, least_work
-from dschat.utils.data.packing import Pack
 from dschat.utils.model import rotary
 from dschat.utils.model.attention import Heads
 from dschat.utils.model.families import family_of
-from dschat.utils.model.loading import build_empty
+from dschat.utils.model.files.loading import build_empty
+from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.lora import remove_adapters
 from dschat.utils.model.packed import LanguageModel, Paths
-from dschat.utils.model.source import ModelSource
 from dschat.utils.model.spec import ModelSpec, Tuning
 from dschat.utils.overriding import overridden
+from dschat.utils.packing import Pack
 from dschat.utils.rollout.joining import joined_projections
 from dschat.utils.rollout.sampler import Request, Sampling
 from dschat.utils.rollout.wave import Wave

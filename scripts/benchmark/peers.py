@@ -174,7 +174,7 @@ def hybrid_engine_rollout(workload: Workload, files: Files, updates: int, batch:
     from deepspeed.runtime.rollout import HybridEngineRollout, RolloutRequest, SamplingConfig
     from deepspeed.runtime.rollout.hybrid_engine_rollout import HybridEngineRolloutConfig
 
-    from dschat.utils.runtime import zero
+    from dschat.utils.engine import zero
 
     zero.join_job(600)
     engine = zero.library().initialize(

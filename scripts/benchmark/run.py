@@ -27,9 +27,9 @@ from dschat.step1_supervised_finetuning.main import main as sft
 from dschat.step2_reward_model.main import main as reward
 from dschat.step3_rlhf_finetuning.main import main as rlhf
 from dschat.step3_rlhf_finetuning.metrics import PHASES
+from dschat.utils.engine import zero
 from dschat.utils.errors import brief
 from dschat.utils.memory.machine import GIB, peak_host_bytes
-from dschat.utils.runtime import zero
 from dschat.utils.runtime.run import Run
 
 ON_GPU = DEVICE.type == "cuda"

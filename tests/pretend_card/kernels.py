@@ -115,5 +115,5 @@ def install():
     flash_library.impl("_flash_attention_backward", flash_backward, "CPU")
     if os.environ.get("TRITON_INTERPRET") == "1":
         return _interpret_as_launches()
-    importlib.import_module("dschat.utils.rollout.kernel").decode_attention = decode_attention
-    importlib.import_module("dschat.utils.model.rotary_kernel").turn = turn
+    importlib.import_module("dschat.utils.model.kernels.decode_kernel").decode_attention = decode_attention
+    importlib.import_module("dschat.utils.model.kernels.rotary_kernel").turn = turn

@@ -7,7 +7,7 @@ from pathlib import Path
 
 if __name__ == "__main__":  # run as part of this checkout, installed or not
     sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
-    from dschat.utils.entry import run_script
+    from dschat.entry import run_script
 
     run_script(__file__)
 
@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from dschat.utils.config import EOT_TOKEN, SupervisedConfig
-from dschat.utils.data.packing import Pack, sum_by_sequence
 from dschat.utils.data.tokenizing import Encoded
 from dschat.utils.errors import UserError
 from dschat.utils.flags import flag
-from dschat.utils.runtime import ranks
+from dschat.utils.job import ranks
+from dschat.utils.packing import Pack, sum_by_sequence
 from dschat.utils.runtime.supervised import Recipe
 
 

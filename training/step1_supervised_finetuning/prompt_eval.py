@@ -6,15 +6,15 @@ from pathlib import Path
 
 if __name__ == "__main__":  # run as part of this checkout, installed or not
     sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
-    from dschat.utils.entry import run_script
+    from dschat.entry import run_script
 
     run_script(__file__)
 
+from dschat.tools.speaker import Speaker
 from dschat.utils import log
 from dschat.utils.config import EOT_TOKEN
 from dschat.utils.flags import Parser
-from dschat.utils.model.source import ModelSource
-from dschat.utils.model.talking import Speaker
+from dschat.utils.model.files.source import ModelSource
 
 QUESTIONS = {
     "English": ["Why does ice float?", "How do I keep bread fresh?", "Explain a solar eclipse to a child."],

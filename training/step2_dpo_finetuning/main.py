@@ -7,7 +7,7 @@ from pathlib import Path
 
 if __name__ == "__main__":  # run as part of this checkout, installed or not
     sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
-    from dschat.utils.entry import run_script
+    from dschat.entry import run_script
 
     run_script(__file__)
 
@@ -16,14 +16,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dschat.utils.config import SupervisedConfig
-from dschat.utils.data.packing import Pack, on_device, sum_by_sequence
 from dschat.utils.data.tokenizing import Encoded
+from dschat.utils.engine.frozen import Frozen
+from dschat.utils.engine.passes import run_without_gradients
+from dschat.utils.engine.trained import Trained
 from dschat.utils.flags import flag
-from dschat.utils.runtime import ranks
-from dschat.utils.runtime.frozen import Frozen
-from dschat.utils.runtime.passes import run_without_gradients
+from dschat.utils.job import ranks
+from dschat.utils.packing import Pack, on_device, sum_by_sequence
 from dschat.utils.runtime.supervised import Recipe
-from dschat.utils.runtime.trained import Trained
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 if __name__ == "__main__":  # run as part of this checkout, installed or not
     sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
-    from dschat.utils.entry import run_script
+    from dschat.entry import run_script
 
     run_script(__file__)
 
@@ -18,10 +18,10 @@ from torch import Tensor
 
 from dschat.utils import log
 from dschat.utils.config import DEFAULT_SCORE_CLIP, SupervisedConfig
-from dschat.utils.data.packing import Pack
 from dschat.utils.data.tokenizing import Encoded
 from dschat.utils.flags import flag
-from dschat.utils.runtime import ranks
+from dschat.utils.job import ranks
+from dschat.utils.packing import Pack
 from dschat.utils.runtime.supervised import Recipe
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 if __name__ == "__main__":  # run as part of this checkout, installed or not
     sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
-    from dschat.utils.entry import run_script
+    from dschat.entry import run_script
 
     run_script(__file__)
 

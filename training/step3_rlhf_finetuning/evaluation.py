@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from dschat.utils import log
-from dschat.utils.data.loading import Rows
+from dschat.utils.data.rows import Rows
 from dschat.utils.overriding import overridden
 
 from .experience import Sample

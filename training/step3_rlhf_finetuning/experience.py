@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dschat.utils.data.packing import Pack, on_device
+from dschat.utils.packing import Pack, on_device
 
 
 @dataclass(eq=False)

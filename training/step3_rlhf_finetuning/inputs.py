@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from dschat.utils.data.sources import prompt_record
 from dschat.utils.memory.workload import Rollouts, Workload
-from dschat.utils.model.rewards import RewardReader
-from dschat.utils.model.source import ModelSource
+from dschat.utils.model.files.source import ModelSource
+from dschat.utils.model.files.tokenizer import Tokenizer, choose_eos, find_unless_planning, same_tokens, vocabulary_size
+from dschat.utils.model.reward_reader import RewardReader
 from dschat.utils.model.spec import ModelSpec
-from dschat.utils.model.tokenizer import Tokenizer, choose_eos, find_unless_planning, same_tokens, vocabulary_size
 
 from .flags import RLHFConfig
 from .schedule import Schedule

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dschat.utils.data.packing import Pack, on_device
-from dschat.utils.runtime import passes, ranks, watchdog
-from dschat.utils.runtime.trained import Outcome, Trained, step_together
+from dschat.utils.engine import passes
+from dschat.utils.engine.trained import Outcome, Trained, step_together
+from dschat.utils.job import ranks, watchdog
+from dschat.utils.packing import Pack, on_device
 
 from . import ppo_math
 from .experience import Sample, answer_lengths, joined, pack_answers, split_answers
@@ -48,7 +49,7 @@ class Learner:
                     sample.ref_logprobs = result
             complete_rewards()
 
-    def without_gradients(self, phase: str, samples: Sequence[Any], models: passes.Models, work: Any) -> list[Any]:
+    def without_gradients(self, phase: str, samples: Sequence[Any], models: passes.Runnables, work: Any) -> list[Any]:
         return passes.run_without_gradients(phase, samples, list(map(len, samples)), self.engine.chunks, models, work)
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dschat.utils import log
-from dschat.utils.runtime import ranks
+from dschat.utils.job import ranks
 from dschat.utils.runtime.run import Run
 
 from .experience import Sample

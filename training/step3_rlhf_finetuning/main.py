@@ -10,12 +10,12 @@ from pathlib import Path
 
 if __name__ == "__main__":  # run as part of this checkout, installed or not
     sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
-    from dschat.utils.entry import run_script
+    from dschat.entry import run_script
 
     run_script(__file__)
 
 from dschat.utils import log
-from dschat.utils.runtime import ranks
+from dschat.utils.job import ranks
 from dschat.utils.runtime.run import Run, started
 
 from .evaluation import evaluate
@@ -35,7 +35,7 @@ def prepare(run: Run, config: RLHFConfig) -> tuple[Learner, Prompts, Schedule]:
     """Everything that can be refused comes before the weights load."""
     function = RewardFunction(config.reward_function, config.reward_timeout) if config.reward_function else None
     inputs = Inputs(config)
-    chunks = run.fit(inputs.workload(config), inputs.workload)
+    chunks = run.admit(inputs.workload(config), inputs.workload)
     prompts = Prompts(run, config, inputs)
     schedule = Schedule(config, len(prompts), ranks.count())
     log.say(f"The run has {schedule.updates} updates.")

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from dschat.utils.runtime import ranks
+from dschat.utils.job import ranks
 
 from .experience import Sample, answer_lengths
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from dschat.utils import log
 from dschat.utils.data.tokenizing import Encoded
-from dschat.utils.model.tokenizer import decode, padding_id
-from dschat.utils.runtime import ranks
+from dschat.utils.job import ranks
+from dschat.utils.model.files.tokenizer import decode, padding_id
 
 from .experience import Sample, answer_lengths
 from .flags import RLHFConfig

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from dschat.utils.data.blocks import load_blocks
-from dschat.utils.data.loading import load_rows
+from dschat.utils.data.rows import load_rows
 from dschat.utils.data.splits import RowOrder
 from dschat.utils.data.tokenizing import Encoded, Encoder
 from dschat.utils.errors import UserError
-from dschat.utils.runtime import ranks
+from dschat.utils.job import ranks
 from dschat.utils.runtime.run import Run
 
 from .flags import RLHFConfig

@@ -13,8 +13,8 @@ import numpy as np
 
 from dschat.utils import log
 from dschat.utils.errors import UserError, brief
-from dschat.utils.runtime import ranks, watchdog
-from dschat.utils.runtime.background import in_background
+from dschat.utils.job import ranks, watchdog
+from dschat.utils.job.background import in_background
 from dschat.utils.user_code import load_from_file
 
 from .experience import Sample

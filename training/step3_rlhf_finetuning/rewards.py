@@ -7,9 +7,9 @@ import numpy as np
 
 from dschat.utils import log
 from dschat.utils.config import DEFAULT_SCORE_CLIP
-from dschat.utils.data.packing import Pack
-from dschat.utils.runtime import ranks
-from dschat.utils.runtime.passes import run_without_gradients
+from dschat.utils.engine.passes import run_without_gradients
+from dschat.utils.job import ranks
+from dschat.utils.packing import Pack
 
 from .experience import Sample
 from .flags import RLHFConfig

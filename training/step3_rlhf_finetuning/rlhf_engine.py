@@ -5,22 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from dschat.utils import log
-from dschat.utils.memory.chunks import Chunks
+from dschat.utils.engine import zero
+from dschat.utils.engine.building import Builder
+from dschat.utils.engine.ema import WeightAverage
+from dschat.utils.engine.frozen import Frozen
+from dschat.utils.engine.trained import Trained
+from dschat.utils.job import ranks
 from dschat.utils.memory.sizing import size_run
 from dschat.utils.model.families import output_width
+from dschat.utils.model.files.tokenizer import Tokenizer, vocabulary_size
+from dschat.utils.model.files.weight_files import write_one_file
 from dschat.utils.model.spec import Tuning
-from dschat.utils.model.tokenizer import Tokenizer, vocabulary_size
 from dschat.utils.model.value_head import ValueHead
-from dschat.utils.model.weight_files import write_one_file
-from dschat.utils.rollout.sampler import Sampling
-from dschat.utils.rollout.stop_strings import tokens_through_stop
-from dschat.utils.runtime import ranks, zero
-from dschat.utils.runtime.building import Builder
+from dschat.utils.packing import Chunks
+from dschat.utils.rollout.sampler import Sampling, tokens_through_stop
 from dschat.utils.runtime.checkpoints import Resumable
-from dschat.utils.runtime.ema import WeightAverage
-from dschat.utils.runtime.frozen import Frozen
 from dschat.utils.runtime.run import Run
-from dschat.utils.runtime.trained import Trained
 
 from .flags import RLHFConfig
 from .inputs import Inputs

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from dschat.utils.data.tokenizing import Encoded
-from dschat.utils.model.tokenizer import decode_answer
+from dschat.utils.job import ranks, watchdog
+from dschat.utils.model.files.tokenizer import decode_answer
 from dschat.utils.rollout.decoder import Decoder
 from dschat.utils.rollout.sampler import Request
-from dschat.utils.runtime import ranks, watchdog
 
 from .experience import Sample
 from .metrics import Stopwatch

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from dschat.tools.speaker import Speaker, Turns
 from dschat.utils.flags import Parser
-from dschat.utils.model.source import ModelSource
-from dschat.utils.model.talking import Speaker, Turns
+from dschat.utils.model.files.source import ModelSource
 
 
 def main(argv: Sequence[str]) -> None:

@@ -14,7 +14,7 @@ from dschat.step3_rlhf_finetuning.flags import RLHFConfig
 from dschat.step3_rlhf_finetuning.main import prepare, train
 from dschat.tools.report import write_report
 from dschat.utils import log
-from dschat.utils.runtime import ranks
+from dschat.utils.job import ranks
 from dschat.utils.runtime.run import started
 
 FLAGS = """

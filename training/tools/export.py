@@ -9,9 +9,9 @@ import torch
 from dschat.recipes import RECIPES
 from dschat.utils.errors import UserError
 from dschat.utils.flags import Parser
-from dschat.utils.model.loading import load_mapped
-from dschat.utils.model.saving import ModelWriter
-from dschat.utils.model.weight_files import write_one_file
+from dschat.utils.model.files.loading import load_mapped
+from dschat.utils.model.files.saving import ModelWriter
+from dschat.utils.model.files.weight_files import write_one_file
 from dschat.utils.runtime.checkpoints import MANIFEST, Checkpoint, newest_whole
 from dschat.utils.runtime.output_folder import refuse_input_folders
 

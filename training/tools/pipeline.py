@@ -16,8 +16,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from dschat.recipes import RECIPES
-from dschat.utils.entry import ERROR_PREFIX
-from dschat.utils.errors import RunError, UserError
+from dschat.utils.errors import ERROR_PREFIX, RunError, UserError
 from dschat.utils.flags import Parser
 
 RECIPES_FOLDER = Path(__file__).resolve().parents[1]

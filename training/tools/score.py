@@ -9,12 +9,12 @@ import torch
 
 from dschat.utils import log
 from dschat.utils.config import EOT_TOKEN
-from dschat.utils.data.packing import Pack
 from dschat.utils.flags import Parser
-from dschat.utils.model.loading import load_frozen
-from dschat.utils.model.rewards import RewardReader
-from dschat.utils.model.source import ModelSource
-from dschat.utils.model.tokenizer import find_tokenizer
+from dschat.utils.model.files.loading import load_frozen
+from dschat.utils.model.files.source import ModelSource
+from dschat.utils.model.files.tokenizer import find_tokenizer
+from dschat.utils.model.reward_reader import RewardReader
+from dschat.utils.packing import Pack
 
 CPU = torch.device("cpu")
 

@@ -6,13 +6,13 @@ import numpy as np
 
 from dschat.utils import log
 from dschat.utils.config import DataFlags
-from dschat.utils.data.cache import batches_of, cached, content_key
 from dschat.utils.data.files import TABLE_SUFFIXES
-from dschat.utils.data.loading import Part, Rows
+from dschat.utils.data.rows import Part, Rows
 from dschat.utils.data.sources import find_tables, training_split
+from dschat.utils.data.token_cache import batches_of, cached, content_key
 from dschat.utils.data.tokenizing import Encoded, Encoder
 from dschat.utils.errors import UserError
-from dschat.utils.model.tokenizer import Tokenizer
+from dschat.utils.model.files.tokenizer import Tokenizer
 
 
 def load_blocks(name: str, config_name: str | None, flags: DataFlags, tokenizer: Tokenizer, length: int) -> Rows:

@@ -3,15 +3,15 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
 
 from dschat.utils.config import DataFlags
-from dschat.utils.data.example import Example
 from dschat.utils.data.files import Row
 from dschat.utils.errors import UserError, brief
-from dschat.utils.model.tokenizer import Tokenizer
+from dschat.utils.model.files.tokenizer import Tokenizer
 
 # For each part, groups of names in order of preference. Two names of one group in one file are ambiguous.
 USUAL_NAMES: dict[str, list[tuple[str, ...]]] = {
@@ -22,6 +22,17 @@ USUAL_NAMES: dict[str, list[tuple[str, ...]]] = {
 CHAT_ROLES = {"human": "user", "gpt": "assistant"}
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\\n|\{(\w[\w .-]*)\}")
 Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row as text. `chosen` and `rejected` are the prompt and then that answer, or None if the row has none."""
+
+    prompt: str | None
+    chosen: str | None = None
+    rejected: str | None = None
+    is_chat: bool = False  # a chat template has put in the special tokens already
+    columns: dict[str, Any] = field(default_factory=dict)  # for a reward function
 
 
 def template_columns(template: str | None) -> list[str]:

@@ -4,17 +4,19 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 
 from dschat.utils.errors import UserError, brief
+from dschat.utils.job import watchdog
 
 Row = dict[str, Any]
-Rows = Iterator[tuple[str, Row]]  # each with its place, such as "train.jsonl, line 3"
+PlacedRows = Iterator[tuple[str, Row]]  # each with its place, such as "train.jsonl, line 3"
 
 MAX_ROW_CHARACTERS = 4_000_000  # about a million tokens
 TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
@@ -79,7 +81,7 @@ def _document_values(text: str) -> Iterator[tuple[int, Any]]:
         raise json.JSONDecodeError("Extra data after the array", text, skip_space(at + 1))
 
 
-def _json_rows(file: Path, encoding: str, known: Collection[str]) -> Rows:
+def _json_rows(file: Path, encoding: str, known: Collection[str]) -> PlacedRows:
     try:
         for number, value in _json_values(file, encoding):
             if not isinstance(value, dict):
@@ -114,7 +116,7 @@ def _find_header(file: Path, encoding: str, known: Collection[str]) -> tuple[int
     return max(itertools.product(range(len(lines)), delimiters), key=merit, default=(0, ","))
 
 
-def _csv_rows(file: Path, encoding: str, known: Collection[str]) -> Rows:
+def _csv_rows(file: Path, encoding: str, known: Collection[str]) -> PlacedRows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     above, delimiter = _find_header(file, encoding, known)
     lines = itertools.islice(_lines(file, encoding, MAX_ROW_CHARACTERS), above, None)
@@ -144,7 +146,7 @@ def _csv_rows(file: Path, encoding: str, known: Collection[str]) -> Rows:
         raise UserError(f"{file}, line {number} has a stray or unclosed quote, or is too long: {error}.") from None
 
 
-def _parquet_rows(file: Path) -> Rows:
+def _parquet_rows(file: Path) -> PlacedRows:
     try:
         batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
         for number, row in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):
@@ -153,7 +155,7 @@ def _parquet_rows(file: Path) -> Rows:
         raise UserError(f"{file} is not readable Parquet: {brief(error)}") from None
 
 
-def read_rows(file: Path, encoding: str, known: Collection[str]) -> Rows:
+def read_rows(file: Path, encoding: str, known: Collection[str]) -> PlacedRows:
     """`known` are lower-case column names, by which a header is told from a title."""
     suffix = file.suffix.lower()
     if suffix == ".parquet":
@@ -166,3 +168,28 @@ def read_rows(file: Path, encoding: str, known: Collection[str]) -> Rows:
     if suffix not in TABLE_SUFFIXES:
         raise UserError(f"{file} is of no known kind. Data files end in {', '.join(TABLE_SUFFIXES)}.")
     return _json_rows(file, encoding, known)
+
+
+def is_saved_dataset(path: Path) -> bool:
+    return (path / "dataset_dict.json").exists() or (path / "state.json").exists()
+
+
+def load_splits(name: str, config_name: str | None = None) -> Mapping[str, Any]:
+    """A hub data set or a `save_to_disk` folder, through the datasets library."""
+    try:
+        if is_saved_dataset(Path(name)):
+            loaded = datasets.load_from_disk(name)
+        elif Path(name).is_file():
+            suffix = Path(name).suffix[1:].lower()
+            loaded = datasets.load_dataset({"jsonl": "json", "txt": "text"}.get(suffix, suffix), data_files=name)
+        else:
+            with watchdog.patient():
+                loaded = datasets.load_dataset(name, config_name)
+    except Exception as error:  # the hub, the network and each file format have their own
+        if str(error).startswith("Config name is missing"):
+            choices = str(error).splitlines()[1]
+            raise UserError(f"The data {name} needs a configuration, as in {name}:NAME. {choices}") from None
+        raise UserError(
+            f"The data {name} is no file or folder here, and did not load from the hub or its cache: {brief(error)}"
+        ) from None
+    return loaded if isinstance(loaded, Mapping) else {"train": loaded}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dschat.utils.data.example import Example
+from dschat.utils.data.columns import Example
 from dschat.utils.data.files import Row
 from dschat.utils.data.raw_datasets import PromptRawDataset
 

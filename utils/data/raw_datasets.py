@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from dschat.utils.data.files import load_splits
+
 
 class PromptRawDataset:
     """Each `get_` method may return None, for a row or a data set that has no such part."""
 
     def __init__(self, output_path: str, seed: int, local_rank: int, dataset_name: str) -> None:
-        from dschat.utils.data.sources import load_splits  # which imports this module
-
         self.output_path, self.seed, self.local_rank = output_path, seed, local_rank
         if dataset_name and "local/jsonfile" not in dataset_name:
             self.raw_datasets = load_splits(dataset_name)

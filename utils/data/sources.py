@@ -8,20 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import datasets
-
 from dschat.utils import log
 from dschat.utils.config import DataFlags
-from dschat.utils.data.columns import Columns, known_names
-from dschat.utils.data.example import Example
-from dschat.utils.data.files import TABLE_SUFFIXES, Rows, read_rows
+from dschat.utils.data.columns import Columns, Example, known_names
+from dschat.utils.data.files import TABLE_SUFFIXES, PlacedRows, is_saved_dataset, load_splits, read_rows
 from dschat.utils.data.named import LOCAL_JSON, NAMED_SETS, NamedSet, named_set
 from dschat.utils.errors import UserError, brief
-from dschat.utils.model.tokenizer import Tokenizer
-from dschat.utils.runtime import watchdog
+from dschat.utils.model.files.tokenizer import Tokenizer
 from dschat.utils.user_code import load_from_file
 
-Table = Callable[[], Rows]
+Table = Callable[[], PlacedRows]
 Examples = Callable[[], Iterator[tuple[str, Example]]]  # each with its place; it can be gone through again
 EVAL_SPLITS = ("eval", "evaluation", "validation", "valid", "val", "dev", "test")  # in order of preference
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -33,32 +29,7 @@ class Source:
     eval: Examples | None
 
 
-def _is_saved_dataset(path: Path) -> bool:
-    return (path / "dataset_dict.json").exists() or (path / "state.json").exists()
-
-
-def load_splits(name: str, config_name: str | None = None) -> Mapping[str, Any]:
-    """A hub data set or a `save_to_disk` folder, through the datasets library."""
-    try:
-        if _is_saved_dataset(Path(name)):
-            loaded = datasets.load_from_disk(name)
-        elif Path(name).is_file():
-            suffix = Path(name).suffix[1:].lower()
-            loaded = datasets.load_dataset({"jsonl": "json", "txt": "text"}.get(suffix, suffix), data_files=name)
-        else:
-            with watchdog.patient():
-                loaded = datasets.load_dataset(name, config_name)
-    except Exception as error:  # the hub, the network and each file format have their own
-        if str(error).startswith("Config name is missing"):
-            choices = str(error).splitlines()[1]
-            raise UserError(f"The data {name} needs a configuration, as in {name}:NAME. {choices}") from None
-        raise UserError(
-            f"The data {name} is no file or folder here, and did not load from the hub or its cache: {brief(error)}"
-        ) from None
-    return loaded if isinstance(loaded, Mapping) else {"train": loaded}
-
-
-def _numbered(name: str, rows: Any) -> Rows:
+def _numbered(name: str, rows: Any) -> PlacedRows:
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
@@ -90,7 +61,7 @@ def find_tables(
         path.is_absolute() or name.startswith(".") or path.suffix in suffixes or name.count("/") > 1
     ):
         raise UserError(f"The data {name} does not exist.")
-    if not path.exists() or _is_saved_dataset(path):
+    if not path.exists() or is_saved_dataset(path):
         place, _, configuration = (str(path), "", "") if path.exists() else name.partition(":")
         loaded = load_splits(place, configuration or config_name)
         return {split: [partial(_numbered, f"{name} ({split})", rows)] for split, rows in loaded.items()}

@@ -1,21 +1,8 @@
 """Which rows each step gets, and in what order they come."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
-
-from dschat.utils.errors import UserError
-
-
-def parse_shares(text: str) -> list[float]:
-    try:
-        shares = [float(part) for part in text.split(",")]
-    except ValueError:
-        shares = []
-    if len(shares) != 3 or min(shares) < 0 or not 0 < sum(shares) < math.inf:
-        raise UserError(f"--data_split takes three shares that are not negative or all zero, like 2,4,4; not {text!r}.")
-    return shares
 
 
 def shuffled(size: int, seed: int) -> np.ndarray:

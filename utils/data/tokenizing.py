@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from dschat.utils.data.example import Example
-from dschat.utils.model.tokenizer import Tokenizer, keep_end, without_closing_eos
+from dschat.utils.data.columns import Example
+from dschat.utils.model.files.tokenizer import Tokenizer, keep_end, without_closing_eos
 
 Purpose = Literal["sft", "answers_only", "reward", "dpo", "prompts"]
 ANSWERS_NEEDED: dict[Purpose, int] = {"sft": 1, "answers_only": 1, "reward": 2, "dpo": 2, "prompts": 0}

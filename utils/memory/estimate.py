@@ -5,17 +5,18 @@ from collections import Counter
 from dataclasses import dataclass
 
 from dschat.utils.config import RunConfig
+from dschat.utils.engine import zero
+from dschat.utils.job.ranks import DTYPES
 from dschat.utils.memory import pinning
-from dschat.utils.memory.chunks import Chunks
 from dschat.utils.memory.footprint import Footprint, footprint
 from dschat.utils.memory.machine import GIB, Machine
 from dschat.utils.memory.workload import Workload
-from dschat.utils.model import fusing, weight_files
+from dschat.utils.model import fusing
+from dschat.utils.model.files import weight_files
 from dschat.utils.model.logprobs import slice_tokens
 from dschat.utils.model.lora import is_adapter
 from dschat.utils.model.spec import ModelSpec
-from dschat.utils.runtime import zero
-from dschat.utils.runtime.ranks import DTYPES
+from dschat.utils.packing import Chunks
 
 LOAD, ROLLOUT, SCORING, TRAINING, STEP, SAVE = PHASES = (
     "load",
@@ -30,16 +31,16 @@ PARTS = (
     "fuse state", "graph pool", "communication buffers", "pinning", "already in use", "overhead",
 )  # fmt: skip
 PROCESS_BYTES = {False: 0.62 * GIB, True: 3.0 * GIB}  # Python and its libraries, by whether CUDA's are among them
-Table = dict[str, Counter[str]]  # bytes by phase, then part
+PhaseBytes = dict[str, Counter[str]]  # bytes by phase, then part
 
 
 @dataclass(frozen=True)
 class Estimate:
-    gpu: Table
-    host: Table
+    gpu: PhaseBytes
+    host: PhaseBytes
 
     @staticmethod
-    def peak(table: Table) -> tuple[str, float]:
+    def peak(table: PhaseBytes) -> tuple[str, float]:
         return max(((phase, sum(parts.values())) for phase, parts in table.items()), key=lambda pair: pair[1])
 
 
@@ -62,8 +63,8 @@ class Estimator:
         return footprint(spec, self.dtype, self.workload.sequence_tokens, with_dropout, self.machine.has_cuda)
 
     def estimate(self, chunks: Chunks) -> Estimate:
-        self._gpu: Table = {phase: Counter() for phase in self.phases}
-        self._host: Table = {phase: Counter() for phase in self.phases}
+        self._gpu: PhaseBytes = {phase: Counter() for phase in self.phases}
+        self._host: PhaseBytes = {phase: Counter() for phase in self.phases}
         for role, spec in self.workload.models.items():
             if spec.tuning:
                 self._trained_state(spec, self.prints[role], chunks)

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from dschat.utils.model.attention import Heads
 from dschat.utils.model.checks import first_layers
 from dschat.utils.model.families import layers_of
-from dschat.utils.model.loading import build_empty
+from dschat.utils.model.files.loading import build_empty
 from dschat.utils.model.lora import is_adapter, lora_layers
 from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel
 from dschat.utils.model.probes import failure_of

@@ -13,7 +13,7 @@ import torch
 
 from dschat.utils.config import RunConfig
 from dschat.utils.errors import UserError
-from dschat.utils.runtime import ranks
+from dschat.utils.job import ranks
 
 GIB = 2**30
 CUDA_CONTEXT_BYTES = 1.0 * GIB  # the context, kernels and cuBLAS workspaces, which torch's allocator does not count

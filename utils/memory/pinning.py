@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
+from dschat.utils.engine.optimizers import grouped
 from dschat.utils.memory.footprint import Footprint
-from dschat.utils.runtime.optimizers import grouped
 
 
 def shard_blocks(shapes: Iterable[torch.Size], ranks: int, size: int) -> list[int]:

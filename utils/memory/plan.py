@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from dschat.utils.config import RunConfig
-from dschat.utils.memory.chunks import Chunks
+from dschat.utils.job import ranks
 from dschat.utils.memory.estimate import ROLLOUT, SCORING, TRAINING, Estimate, Estimator
 from dschat.utils.memory.machine import GIB, Machine, peak_host_bytes
 from dschat.utils.memory.workload import Workload
 from dschat.utils.model.fusing import INDEX_BYTES
-from dschat.utils.runtime import ranks
+from dschat.utils.packing import Chunks
 
 USABLE = 0.9  # chunks grow to this share of memory; the rest is for fragmentation and the plan's error
 BEST_TOKENS = {True: 16384, False: 2048}  # by whether there is CUDA; larger passes gain nothing

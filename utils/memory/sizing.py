@@ -8,11 +8,11 @@ from dschat.utils import log
 from dschat.utils.config import RunConfig
 from dschat.utils.errors import DoesNotFit
 from dschat.utils.memory.advice import advise
-from dschat.utils.memory.chunks import Chunks
-from dschat.utils.memory.estimate import PARTS, Estimate, Table
+from dschat.utils.memory.estimate import PARTS, Estimate, PhaseBytes
 from dschat.utils.memory.machine import GIB, Machine, detect
 from dschat.utils.memory.plan import Plan, make_plan
 from dschat.utils.memory.workload import Describe, Workload
+from dschat.utils.packing import Chunks
 
 
 def advised_plan(
@@ -22,7 +22,7 @@ def advised_plan(
     return plan if plan.fits or config.skip_memory_check else replace(plan, advice=advise(config, describe, machine))
 
 
-def _table(title: str, table: Table) -> list[str]:
+def _table(title: str, table: PhaseBytes) -> list[str]:
     def row(name: str, cells: list[str]) -> str:
         return f"{name:<24}" + "".join(
             f"{cell:>{max(9, len(phase) + 2)}}" for cell, phase in zip(cells, table, strict=True)

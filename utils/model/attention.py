@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 
-from dschat.utils.data.packing import Pack
 from dschat.utils.overriding import overridden
+from dschat.utils.packing import Pack
 
 NAME = "dschat"
 UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "position_bias")

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from dschat.utils import log
-from dschat.utils.data.packing import Pack
 from dschat.utils.model import rotary
 from dschat.utils.model.attention import Heads, attend_each
 from dschat.utils.model.families import FAMILIES, family_of, layers_of
+from dschat.utils.model.files.loading import place, sharing_copy
 from dschat.utils.model.flash_check import check_flash
-from dschat.utils.model.loading import place, sharing_copy
 from dschat.utils.model.logprobs import Float32Head
 from dschat.utils.model.packed import LanguageModel, PackedModel, Paths
 from dschat.utils.model.probes import failure_of, probe_texts, random_like, require_close, require_close_logits
 from dschat.utils.overriding import overridden
+from dschat.utils.packing import Pack
 
 
 @contextmanager

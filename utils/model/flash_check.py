@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dschat.utils.data.packing import Pack
 from dschat.utils.model.attention import Heads, attend_varlen
 from dschat.utils.model.packed import PackedModel
 from dschat.utils.model.probes import probe_heads, require_close_rows
+from dschat.utils.packing import Pack
 
 LENGTHS = (300, 5, 131)  # flash attention works in blocks of up to 128 tokens
 LONGEST_WINDOW = 150  # any window runs the same kernel, as long as a sequence exceeds it

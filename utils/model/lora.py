@@ -14,8 +14,8 @@ from transformers.pytorch_utils import Conv1D
 from dschat.utils.config import STOCK_SCOPE
 from dschat.utils.errors import UserError, brief
 from dschat.utils.model.families import family_of, layers_of
+from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.packed import PackedModel, ValueModel
-from dschat.utils.model.source import ModelSource
 from dschat.utils.model.spec import Tuning
 from dschat.utils.overriding import overridden
 

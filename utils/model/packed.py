@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from dschat.utils.data.packing import Pack
 from dschat.utils.model.attention import Attend, Heads, attend_each, attend_varlen, own_attention
 from dschat.utils.model.families import layers_of
 from dschat.utils.model.logprobs import SlicedLogprobs, whole_logprobs
 from dschat.utils.model.rotary import own_rotary
 from dschat.utils.model.spec import ModelSpec
+from dschat.utils.packing import Pack
 
 Decoding = Literal["graph", "kernel", "cache_graph", "cache", "plain"]  # "kernel" attends by Triton, "cache" by torch
 GRAPHED: dict[Decoding, Decoding] = {"kernel": "graph", "cache": "cache_graph"}  # the same step, replayed

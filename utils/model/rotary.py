@@ -14,7 +14,7 @@ from dschat.utils.overriding import overridden
 
 
 def _turn(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: float) -> tuple[Tensor, Tensor]:
-    from dschat.utils.model.rotary_kernel import turn  # CPU builds of torch bring no Triton
+    from dschat.utils.model.kernels.rotary_kernel import turn  # CPU builds of torch bring no Triton
 
     return turn(query, key, cos, sin, direction)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from dschat.utils.config import STOCK_SCOPE, RunConfig
 from dschat.utils.errors import UserError
 from dschat.utils.model.families import position_limit
-from dschat.utils.model.source import ModelSource
+from dschat.utils.model.files.source import ModelSource
 from dschat.utils.packages import require
 
 Head = Literal["language", "value", "classifier"]

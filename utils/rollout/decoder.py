@@ -9,15 +9,15 @@ import torch
 
 from dschat.utils import log
 from dschat.utils.errors import RunError
-from dschat.utils.memory.chunks import Chunks
+from dschat.utils.job import ranks, watchdog
 from dschat.utils.model.fusing import fused
 from dschat.utils.model.packed import GRAPHED, LanguageModel
 from dschat.utils.overriding import overridden
+from dschat.utils.packing import Chunks
 from dschat.utils.rollout.joining import joined_projections
 from dschat.utils.rollout.plain import generate_plainly
 from dschat.utils.rollout.sampler import Answer, Request, Sampling
 from dschat.utils.rollout.wave import Wave
-from dschat.utils.runtime import ranks, watchdog
 
 
 class Decoder:

@@ -1,5 +1,6 @@
 """Drawing tokens from fixed uniforms, so that what is sampled does not depend on how rows are batched."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dschat.utils.model.files.tokenizer import Tokenizer, decode_answer
 from dschat.utils.model.logprobs import log_distribution
 
 
@@ -67,3 +69,13 @@ class Sampling:
         if self.find_stop:
             length = self.find_stop(request.prompt, tokens[:length]) or length
         return Answer(tokens[:length], logprobs[:length].copy(), stopped=length is not None)
+
+
+def tokens_through_stop(tokenizer: Tokenizer, stops: Sequence[str], prompt: list[int], answer: list[int]) -> int | None:
+    """How many of the answer's tokens it takes to complete its first stop string, however that was tokenized."""
+
+    def has_stop(length: int) -> bool:
+        text = decode_answer(tokenizer, prompt, answer[:length], with_special_tokens=True)
+        return any(stop in text for stop in stops)
+
+    return bisect_left(range(len(answer)), True, key=has_stop) if has_stop(len(answer)) else None

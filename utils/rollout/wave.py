@@ -6,10 +6,10 @@ from itertools import groupby
 import numpy as np
 import torch
 
-from dschat.utils.data.packing import deal, on_device
 from dschat.utils.model.packed import LanguageModel
-from dschat.utils.rollout.cache import KVCache
+from dschat.utils.packing import deal, on_device
 from dschat.utils.rollout.graphs import run_and_capture
+from dschat.utils.rollout.kv_cache import KVCache
 from dschat.utils.rollout.sampler import Answer, Request, Sampling
 
 Agree = Callable[[int], int]  # the largest value over the ranks that decode in lockstep

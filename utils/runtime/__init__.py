@@ -1,1 +1,1 @@
-"""DeepSpeed engines, ranks, resume and metrics."""
+"""A run: its output folder, checkpoints and records."""

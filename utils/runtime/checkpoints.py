@@ -16,9 +16,9 @@ from torch import Tensor
 
 from dschat.utils import log
 from dschat.utils.errors import RunError, UserError, brief
-from dschat.utils.model.source import read_tensors
-from dschat.utils.model.weight_files import write_shards
-from dschat.utils.runtime import ranks, watchdog
+from dschat.utils.job import ranks, watchdog
+from dschat.utils.model.files.source import read_tensors
+from dschat.utils.model.files.weight_files import write_shards
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dschat.utils import log
 from dschat.utils.errors import UserError
-from dschat.utils.model.source import ModelSource
+from dschat.utils.model.files.source import ModelSource
 from dschat.utils.runtime.checkpoints import list_checkpoints
 
 

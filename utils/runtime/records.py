@@ -9,7 +9,7 @@ from typing import Any
 
 from dschat.utils import log
 from dschat.utils.config import RunConfig
-from dschat.utils.runtime import ranks
+from dschat.utils.job import ranks
 
 LINE_FILES = ("metrics.jsonl", "rollouts.jsonl")
 

@@ -14,20 +14,22 @@ from tqdm import tqdm
 
 from dschat.utils import log
 from dschat.utils.config import RunConfig
+from dschat.utils.engine import zero
+from dschat.utils.engine.ema import WeightAverage
+from dschat.utils.engine.trained import Outcome, Trained
+from dschat.utils.engine.zero import save_on_all_ranks
 from dschat.utils.errors import RunError, UserError
+from dschat.utils.job import ranks, watchdog
+from dschat.utils.job.background import in_background
+from dschat.utils.job.stopping import StopRequest
 from dschat.utils.memory import machine
-from dschat.utils.memory.chunks import Chunks
 from dschat.utils.memory.sizing import size_run
 from dschat.utils.memory.workload import Describe, Workload
-from dschat.utils.model.tokenizer import Tokenizer
+from dschat.utils.model.files.tokenizer import Tokenizer
 from dschat.utils.packages import require
-from dschat.utils.runtime import checkpoints, output_folder, ranks, watchdog, zero
-from dschat.utils.runtime.background import in_background
-from dschat.utils.runtime.ema import WeightAverage
+from dschat.utils.packing import Chunks
+from dschat.utils.runtime import checkpoints, output_folder
 from dschat.utils.runtime.records import Records
-from dschat.utils.runtime.saving import save_on_all_ranks
-from dschat.utils.runtime.stopping import StopRequest
-from dschat.utils.runtime.trained import Outcome, Trained
 
 MAX_SKIPS_IN_A_ROW = 5
 
@@ -48,7 +50,7 @@ class Run:
         self.step = self.skipped = self._skips_in_a_row = 0
         self._identity: dict[str, Any] = {}
 
-    def fit(self, workload: Workload, describe: Describe) -> Chunks:
+    def admit(self, workload: Workload, describe: Describe) -> Chunks:
         """Refuses a run that cannot fit or resume, before any weight loads, and sizes the chunks of one that can."""
         self.workload = workload
         sources = {spec.source.flag: spec.source for spec in workload.models.values()}

@@ -13,19 +13,20 @@ from torch import Tensor
 
 from dschat.utils import log
 from dschat.utils.config import SupervisedConfig
-from dschat.utils.data.loading import Rows, load_rows
+from dschat.utils.data.rows import Rows, load_rows
 from dschat.utils.data.sources import prompt_record
 from dschat.utils.data.splits import RowOrder
 from dschat.utils.data.tokenizing import Encoded, Encoder, Purpose
+from dschat.utils.engine import passes
+from dschat.utils.engine.building import Builder
+from dschat.utils.engine.frozen import Frozen
+from dschat.utils.engine.trained import Outcome, step_together
+from dschat.utils.job import ranks, watchdog
 from dschat.utils.memory.workload import Workload
-from dschat.utils.model.source import ModelSource
+from dschat.utils.model.files.source import ModelSource
+from dschat.utils.model.files.tokenizer import add_token, choose_eos, find_unless_planning, vocabulary_size
 from dschat.utils.model.spec import Head, ModelSpec
-from dschat.utils.model.tokenizer import add_token, choose_eos, find_unless_planning, vocabulary_size
-from dschat.utils.runtime import passes, ranks, watchdog
-from dschat.utils.runtime.building import Builder
-from dschat.utils.runtime.frozen import Frozen
 from dschat.utils.runtime.run import Run, started
-from dschat.utils.runtime.trained import Outcome, step_together
 
 
 class Recipe(ABC):
@@ -90,7 +91,7 @@ class Recipe(ABC):
         config = self.config
         with started(config) as run:
             workload = self.workload(config)
-            self.chunks = run.fit(workload, self.workload)
+            self.chunks = run.admit(workload, self.workload)
             encoder = Encoder(self.tokenizer, self.purpose, config.max_seq_len, config.split_special_tokens)
             data, held_out = load_rows(config, encoder, self.record["prompt_template"], whole_paths)
             run.know_data("the data in --data_path", data.digest)

@@ -1,0 +1,50 @@
+"""Where each released module and name lives now. `aliasing.py` makes the old spellings import."""
+
+# Modules that have moved, below `dschat`. The old path gives the very same module.
+MOVED_MODULES = {
+    "utils.data.cache": "utils.data.token_cache",
+    "utils.data.data_utils": "compat.data_utils",
+    "utils.data.example": "utils.data.columns",
+    "utils.data.loading": "utils.data.rows",
+    "utils.data.packing": "utils.packing",
+    "utils.ds_utils": "compat.ds_utils",
+    "utils.entry": "entry",
+    "utils.memory.chunks": "utils.packing",
+    "utils.model.loading": "utils.model.files.loading",
+    "utils.model.model_utils": "compat.model_utils",
+    "utils.model.portable": "utils.model.files.portable",
+    "utils.model.rewards": "utils.model.reward_reader",
+    "utils.model.rotary_kernel": "utils.model.kernels.rotary_kernel",
+    "utils.model.saving": "utils.model.files.saving",
+    "utils.model.source": "utils.model.files.source",
+    "utils.model.talking": "tools.speaker",
+    "utils.model.tokenizer": "utils.model.files.tokenizer",
+    "utils.model.weight_files": "utils.model.files.weight_files",
+    "utils.rollout.cache": "utils.rollout.kv_cache",
+    "utils.rollout.checks": "utils.rollout.decode_check",
+    "utils.rollout.kernel": "utils.model.kernels.decode_kernel",
+    "utils.rollout.stop_strings": "utils.rollout.sampler",
+    "utils.runtime.background": "utils.job.background",
+    "utils.runtime.building": "utils.engine.building",
+    "utils.runtime.deepspeed_internals": "utils.engine.deepspeed_internals",
+    "utils.runtime.ema": "utils.engine.ema",
+    "utils.runtime.frozen": "utils.engine.frozen",
+    "utils.runtime.optimizers": "utils.engine.optimizers",
+    "utils.runtime.passes": "utils.engine.passes",
+    "utils.runtime.ranks": "utils.job.ranks",
+    "utils.runtime.saving": "utils.engine.zero",
+    "utils.runtime.stopping": "utils.job.stopping",
+    "utils.runtime.trained": "utils.engine.trained",
+    "utils.runtime.watchdog": "utils.job.watchdog",
+    "utils.runtime.zero": "utils.engine.zero",
+    "utils.utils": "compat.utils",
+}
+
+# Names that a module of today has lost, each with its "module:name" now. "Class.name" is an attribute of that class.
+LOST_NAMES = {
+    "utils.data.files": {"Rows": "utils.data.files:PlacedRows"},
+    "utils.data.splits": {"parse_shares": "utils.config:parse_shares"},
+    "utils.engine.passes": {"Models": "utils.engine.passes:Runnables"},
+    "utils.memory.estimate": {"Table": "utils.memory.estimate:PhaseBytes"},
+    "utils.runtime.run": {"Run.fit": "utils.runtime.run:Run.admit"},
+}

@@ -1,0 +1,77 @@
+"""The way into every command and script: set-up before the heavy imports, and a clean end."""
+
+import importlib
+import io
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn, TextIO
+
+import dschat
+from dschat.utils.errors import ERROR_PREFIX, RunError
+from dschat.utils.packages import require_dependencies
+
+
+class ClosablePipe:
+    """A stream that outlives its reader, so that a run can still save after `tee` or the terminal has gone."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def _attempt(self, method: str, *args: str) -> None:
+        try:
+            getattr(self._stream, method)(*args)
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+    def write(self, text: str) -> int:
+        self._attempt("write", text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt("flush")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def run_module(name: str, argv: Sequence[str]) -> NoReturn:
+    """Runs a module's `main(argv)`, and exits with its status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the log quotes the data, whatever the locale
+    sys.stdout, sys.stderr = ClosablePipe(sys.stdout), ClosablePipe(sys.stderr)
+    # Rollouts and training take turns with most of the card; without this, freed blocks fragment.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    try:
+        require_dependencies()
+        status = importlib.import_module(name).main(argv)
+        if ranks := sys.modules.get("dschat.utils.job.ranks"):
+            ranks.leave_job()
+        sys.exit(status)
+    except RunError as error:
+        status, message = error.exit_status, f"{ERROR_PREFIX}{error}"
+    except KeyboardInterrupt:
+        status, message = 130, "Interrupted."
+    except Exception as error:
+        status, message = 1, f"{traceback.format_exc()}{ERROR_PREFIX}{type(error).__name__}: {error}"
+    if watchdog := sys.modules.get("dschat.utils.job.watchdog"):
+        watchdog.end_job_if_shared(message, status)
+    sys.stdout.flush()
+    print(message, file=sys.stderr)
+    sys.exit(status)
+
+
+def run_script(file: str) -> NoReturn:
+    """Runs a recipe's script as a module of its own folder, so that a copied folder uses its own files."""
+    script = Path(file).resolve()
+    if script.parent.parent == Path(dschat.__path__[0]).resolve() and script.parent.name.isidentifier():
+        package = f"dschat.{script.parent.name}"
+    else:
+        package = "dschat_recipe"
+        sys.modules[package] = ModuleType(package)
+        sys.modules[package].__path__ = [str(script.parent)]
+    run_module(f"{package}.{script.stem}", sys.argv[1:])

@@ -1,0 +1,72 @@
+"""Tokenized rows as memory-mapped Arrow files, named after their content."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import datasets
+import pyarrow as pa
+import xxhash
+from filelock import FileLock
+
+from dschat.utils.data.files import MAX_ROW_CHARACTERS, too_long
+from dschat.utils.data.tokenizing import Encoded
+from dschat.utils.errors import UserError
+from dschat.utils.job import watchdog
+
+Item = TypeVar("Item")
+LAYOUT_VERSION = 1  # raise it when the same text would give other rows
+BATCH_ROWS = 512
+SCHEMA = pa.schema(
+    {"tokens": pa.list_(pa.int32()), "rejected": pa.list_(pa.int32()), "start": pa.int32()}
+    | {"text": pa.string(), "columns": pa.string(), "notes": pa.int8()}
+)
+
+
+def batches_of(items: Iterable[Item]) -> Iterator[list[Item]]:
+    iterator = iter(items)
+    while batch := list(itertools.islice(iterator, BATCH_ROWS)):
+        watchdog.beat()
+        yield batch
+
+
+def content_key(settings: Any, rows: Iterable[tuple[str, list[str | None]]]) -> str:
+    """Also the pass that finds bad rows, before time goes into tokenizing."""
+    digest = xxhash.xxh3_128(json.dumps([LAYOUT_VERSION, settings], sort_keys=True).encode())
+    for place, texts in rows:
+        watchdog.beat()
+        if any(len(text) > MAX_ROW_CHARACTERS for text in texts if text):
+            raise too_long(place)
+        try:
+            digest.update(json.dumps(texts, ensure_ascii=False).encode())
+        except UnicodeEncodeError as error:
+            raise UserError(f"{place} holds half of a character, {error.object[error.start]!a}.") from None
+    return digest.hexdigest()
+
+
+def cached(folder: str, key: str, encode: Callable[[], Iterable[list[Encoded]]]) -> datasets.Dataset:
+    """One process writes the file under a lock and renames it into place; the others wait and read it."""
+    file = Path(folder, f"{key}.arrow")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(file.with_suffix(".lock"))
+        while not file.exists():
+            try:
+                with lock.acquire(timeout=5):
+                    if not file.exists():
+                        _write(file, encode())
+            except TimeoutError:
+                watchdog.beat()
+    except OSError as error:
+        raise UserError(f"--data_output_path {folder} cannot be written: {error}") from None
+    return datasets.Dataset.from_file(str(file))
+
+
+def _write(file: Path, batches: Iterable[list[Encoded]]) -> None:
+    draft = file.with_suffix(".partial")
+    with pa.OSFile(str(draft), "wb") as sink, pa.ipc.new_stream(sink, SCHEMA) as writer:
+        for batch in batches:
+            writer.write_batch(pa.RecordBatch.from_pylist([vars(row) for row in batch], SCHEMA))
+    draft.rename(file)

@@ -1,0 +1,42 @@
+"""A moving average of the weights that train."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dschat.utils.engine import deepspeed_internals as internals
+from dschat.utils.engine import zero
+from dschat.utils.engine.trained import Trained
+
+DECAY_PER_BATCH = 0.992
+
+
+class WeightAverage:
+    """In fp32, since steps this small vanish in 16 bits. Sharded and offloaded like the model."""
+
+    def __init__(self, model: Trained, offload: bool) -> None:
+        self.module, self.parameters = model.module, model.parameters
+        self.parts = {
+            name: internals.local_part(parameter).to("cpu" if offload else None, torch.float32, copy=True)
+            for name, parameter in self.parameters.items()
+        }
+
+    def update(self, batches: int) -> None:
+        for name, part in self.parts.items():
+            part.lerp_(internals.local_part(self.parameters[name]).to(part), 1 - DECAY_PER_BATCH**batches)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, part in self.parts.items():
+            yield name, zero.whole(self.parameters[name], part)
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        for name, part in self.parts.items():
+            part.copy_(zero.own_part(self.parameters[name], weights[name]))
+
+    def rank_state(self) -> dict[str, Any]:
+        return {}
+
+    def load_rank_state(self, state: dict[str, Any]) -> None:
+        """The weights are all the state there is."""

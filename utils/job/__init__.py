@@ -1,0 +1,1 @@
+"""The processes of a job: ranks, the watchdog, stopping and background work."""

@@ -1,0 +1,1 @@
+"""Model folders: finding, loading and saving weights, configs and tokenizers."""

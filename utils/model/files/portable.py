@@ -1,0 +1,55 @@
+"""Config and tokenizer files that mean the same to transformers 4.57 as to 5."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedModel
+
+from dschat.utils.model.families import family_of
+from dschat.utils.model.files.source import RECORD_KEY
+from dschat.utils.model.files.tokenizer import Tokenizer, padding_id
+
+
+def _old_rope_keys(model: PreTrainedModel) -> dict[str, Any]:
+    """Version 4 ignores `rope_parameters`, and would silently use its defaults."""
+    rope = dict(getattr(model.config, "rope_parameters", None) or {})
+    if "rope_theta" not in rope:
+        return {}
+    keys = {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    keys |= {old: keys[new] for new, old in family_of(model).old_rope_keys.items() if new in keys}
+    if rope.get("rope_type", "default") != "default":
+        keys["rope_scaling"] = model.config.rope_parameters
+    return keys
+
+
+def write_config(
+    model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, dtype: str, record: dict[str, Any]
+) -> None:
+    settings = json.loads(model.config.to_json_string()) | _old_rope_keys(model)
+    settings |= {"dtype": dtype, "torch_dtype": dtype, "_name_or_path": tokenizer.name_or_path, RECORD_KEY: record}
+    settings.pop("quantization_config", None)
+    if model.can_generate():
+        settings |= {"architectures": [type(model).__name__], "eos_token_id": tokenizer.eos_token_id}
+        ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+        GenerationConfig(**ids, pad_token_id=padding_id(tokenizer)).save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True))
+
+
+def write_tokenizer(tokenizer: Tokenizer, folder: Path, with_vocabulary_files: bool) -> None:
+    tokenizer.save_pretrained(folder)
+    file = folder / "tokenizer_config.json"
+    settings = json.loads(file.read_bytes())
+    if (folder / "tokenizer.json").exists() and "auto_map" not in settings:
+        # Both versions know this class, and it takes tokenizer.json as it is; family classes rebuild parts of it.
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        settings["model_input_names"] = ["input_ids", "attention_mask"]
+        for rebuilding in ("add_bos_token", "add_eos_token"):
+            settings.pop(rebuilding, None)
+        if with_vocabulary_files:
+            tokenizer.backend_tokenizer.model.save(str(folder))
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if not settings.get("pad_token") and tokenizer.eos_token:
+        settings["pad_token"] = tokenizer.eos_token
+    file.write_text(json.dumps(settings, indent=2, ensure_ascii=False), encoding="utf-8")

@@ -1,0 +1,142 @@
+"""Model folders: weights with LoRA merged, gathered and written piece by piece, and the adapter alone."""
+
+import copy
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
+
+from dschat.utils.errors import RunError, brief
+from dschat.utils.model import lora
+from dschat.utils.model.files import portable
+from dschat.utils.model.files.source import WEIGHT_FILES
+from dschat.utils.model.files.tokenizer import Tokenizer
+from dschat.utils.model.files.weight_files import write_one_file, write_shards
+from dschat.utils.model.packed import PackedModel, ValueModel
+
+Fetch = Callable[[str, Tensor], Tensor]  # from a parameter's name and the parameter to the whole tensor to save
+MERGE_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class ModelWriter:
+    model: PackedModel
+    tokenizer: Tokenizer
+    dtype: torch.dtype
+    fetch: Fetch = lambda name, parameter: parameter.data
+
+    def save(self, folder: Path, save_format: str, writes: bool = True) -> None:
+        """Every rank calls this, and one `writes`. Files replace those of an earlier model only once all exist."""
+        staging = folder / ".saving"
+        try:
+            if writes:
+                shutil.rmtree(staging, ignore_errors=True)
+                staging.mkdir(parents=True)
+            self._write(staging if writes else None, save_format)
+            if writes:
+                _move_in(staging, folder)
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"The model could not be saved in {folder}: {brief(error)}") from None
+        finally:
+            if writes:
+                shutil.rmtree(staging, ignore_errors=True)
+
+    def _write(self, folder: Path | None, save_format: str) -> None:
+        as_bin = save_format == "bin"
+        weights = self._merged_weights(with_tied=as_bin)
+        if as_bin:
+            write_one_file(weights, folder and folder / "pytorch_model.bin", self._stored_names)
+        else:
+            write_shards(weights, folder, self._stored_names)
+        if has_adapters := bool(lora.lora_layers(self.model)):
+            write_one_file(self._adapter_weights(), folder and folder / "adapter" / "adapter_model.safetensors")
+        if folder:
+            portable.write_config(
+                self.model.model, self.tokenizer, folder, str(self.dtype).partition(".")[2], self.model.spec.record
+            )
+            portable.write_tokenizer(self.tokenizer, folder, with_vocabulary_files=as_bin)
+            for file in self.model.spec.source.code_files():
+                shutil.copy(file, folder)
+            if has_adapters:
+                self._write_adapter_settings(folder / "adapter")
+
+    def _checked(self, name: str, tensor: Tensor) -> Tensor:
+        tensor = tensor.to(self.dtype)
+        if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+            raise RunError(f"The weight {name} is not finite, so the model was not saved.")
+        return tensor
+
+    def _merged_weights(self, with_tied: bool) -> Iterator[tuple[str, Tensor]]:
+        layers, parameters = lora.lora_layers(self.model), dict(self.model.named_parameters())
+        first_names = {parameter: name for name, parameter in parameters.items()}
+        for name, parameter in self.model.named_parameters(remove_duplicate=not with_tied):
+            if lora.is_adapter(name):
+                continue
+            is_4bit = hasattr(parameter, "quant_state")
+            tensor = _dequantized(parameter) if is_4bit else self.fetch(first_names[parameter], parameter)
+            if layer := layers.get(owner := name.removesuffix(".base_layer.weight")):
+                matrices = (f"{owner}.lora_{side}.{lora.ADAPTER}.weight" for side in "AB")
+                down, up = (self.fetch(matrix, parameters[matrix]).to(tensor.device) for matrix in matrices)
+                tensor = tensor.to(self.dtype, copy=True)
+                for start in range(0, len(tensor), MERGE_ROWS):
+                    rows = slice(start, start + MERGE_ROWS)
+                    tensor[rows] += lora.weight_update(layer, down, up, rows)
+            if is_4bit and self.model.get_submodule(name.removesuffix(".weight")).source_cls is Conv1D:
+                tensor = tensor.T  # quantizing made a Linear of GPT-2's transposed layer
+            yield name.replace(".base_layer.", "."), self._checked(name, tensor)
+        for name, module in self.model.named_modules():
+            for local, buffer in module.named_buffers(recurse=False):
+                if local not in module._non_persistent_buffers_set:
+                    yield f"{name}.{local}", buffer
+
+    def _stored_names(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The names of the family's hub files; for a value model, those of DeepSpeed-Chat's step 2."""
+        if isinstance(self.model, ValueModel):
+            return {
+                name.replace("model.", "rwtransformer.", name.startswith("model.")): t for name, t in tensors.items()
+            }
+        return revert_weight_conversion(
+            self.model.model, {name.removeprefix("model."): t for name, t in tensors.items()}
+        )
+
+    def _adapter_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """With everything else that differs from the base model; peft loads such weights by name."""
+        inherited = (
+            set(lora.stored_parameters(self.model, self.model.spec.source).values())
+            if self.model.spec.source.adapter
+            else set()
+        )
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad or parameter in inherited:
+                yield lora.PEFT_PREFIX + lora.saved_name(name), self._checked(name, self.fetch(name, parameter))
+
+    def _write_adapter_settings(self, folder: Path) -> None:
+        settings = copy.copy(self.model.model.peft_config[lora.ADAPTER])
+        settings.base_model_name_or_path = self.model.spec.source.base.name
+        settings.task_type = None if isinstance(self.model, ValueModel) else "CAUSAL_LM"
+        settings.save_pretrained(folder)
+        (folder / "dschat.json").write_text(json.dumps(self.model.spec.record))
+        portable.write_tokenizer(self.tokenizer, folder, with_vocabulary_files=False)
+
+
+def _dequantized(parameter: Any) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(parameter.data, parameter.quant_state)
+
+
+def _move_in(staging: Path, folder: Path) -> None:
+    for pattern in (*WEIGHT_FILES, "model-*-of-*.safetensors", "pytorch_model-*-of-*.bin", "chat_template.jinja"):
+        for stale in folder.glob(pattern):
+            stale.unlink()
+    if (folder / "adapter" / "dschat.json").exists():
+        shutil.rmtree(folder / "adapter")
+    shutil.copytree(staging, folder, copy_function=shutil.move, dirs_exist_ok=True)

@@ -1,0 +1,122 @@
+"""Start-up check of the decoder against a model's own plain forward."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from dschat.utils import log
+from dschat.utils.model.attention import Heads
+from dschat.utils.model.families import family_of
+from dschat.utils.model.packed import GRAPHED, Decoding, LanguageModel
+from dschat.utils.model.probes import failure_of, probe_heads, probe_texts, require_close_logits, require_close_rows
+from dschat.utils.rollout.graphs import run_and_capture
+from dschat.utils.rollout.joining import joined_projections
+from dschat.utils.rollout.kv_cache import KVCache, plain_decode_attention
+from dschat.utils.rollout.sampler import Sampling
+
+STEPS = 3
+DESCRIPTIONS: dict[Decoding, str] = {
+    "graph": "fast path (Triton kernel, CUDA graphs)",
+    "kernel": "fast path (Triton kernel, no CUDA graphs)",
+    "cache_graph": "fast path (torch attention, CUDA graphs)",
+    "cache": "fast path (preallocated cache, torch attention)",
+    "plain": "plain path (transformers' generate, in waves)",
+}
+
+
+def _check_variant(heads: Heads, splits: int) -> None:
+    """The longest row gives each split more than two blocks of keys, and passes any window."""
+    from dschat.utils.model.kernels import decode_kernel  # CPU builds of torch bring no Triton
+
+    rows, kv_heads, dim = heads.key.shape
+    block = decode_kernel.constants(heads.query.shape[1], kv_heads, dim, heads.window, splits)["BLOCK_T"]
+    capacity = max(heads.window, 2 * splits * block) + block + 7
+    position = torch.tensor([0, block + 1, capacity - 1], device=heads.key.device)
+    stored = heads.key.new_empty(2, rows, kv_heads, capacity, dim).normal_()
+    plain = stored.float()
+    exact = replace(heads, query=heads.query.float(), key=heads.key.float(), value=heads.value.float())
+    wanted = plain_decode_attention(exact, plain[0], plain[1], position, capacity)
+
+    ahead = (torch.arange(capacity, device=position.device) - position[:, None])[:, None, :, None]
+    keys, values = stored.masked_fill_(ahead >= 0, torch.nan)  # a real cache holds garbage there
+    found = decode_kernel.decode_attention(
+        heads.query, heads.key, heads.value, keys, values, position, heads.scale, heads.window, splits
+    )
+    require_close_rows(found, wanted)
+    if not torch.equal(stored.float().nan_to_num(), plain.masked_fill(ahead > 0, 0)):
+        raise ArithmeticError("it does not store the new key and value, or stores them elsewhere")
+
+
+def _check_kernel(model: LanguageModel) -> None:
+    """Attention's own outputs, from each kernel that a run can compile: waves come in any size as rows finish."""
+    from dschat.utils.model.kernels import decode_kernel
+
+    calls = probe_heads(model, 3)
+    if family_of(model.model).qkv:
+        with joined_projections(model):
+            calls += probe_heads(model, 3)
+    for heads in calls:
+        for splits in {
+            decode_kernel.splits_for(rows, heads.key.shape[1]) for rows in range(1, decode_kernel.BUSY_PROGRAMS + 1)
+        }:
+            _check_variant(heads, splits)
+
+
+def _check(model: LanguageModel, sampling: Sampling) -> None:
+    """Prefill and a few steps, against the logits of the model's own forward."""
+    if model.paths.decoding == "kernel":
+        _check_kernel(model)
+    texts, device, use_graph = probe_texts(model), model.device, model.paths.decoding in GRAPHED.values()
+    rows = [torch.tensor([text], device=device) for text in texts]
+    plain = [model.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits for ids in rows]
+    capacity = max(map(len, texts))
+    cache = KVCache(model, len(texts), capacity)
+    cache.prefill([text[:-STEPS] for text in texts], [[row] for row in range(len(texts))], device)
+    position = torch.tensor([len(text) - STEPS for text in texts], device=device)
+    token, uniform = torch.zeros_like(position), torch.zeros(len(texts), 1, device=device)
+    logits = torch.empty(len(texts), plain[0].shape[-1], device=device)
+
+    def step() -> None:
+        logits.copy_(cache.next_logits(token, position, capacity))
+        sampling.draw(logits, uniform, model.vocabulary, 1.0)
+
+    with joined_projections(model) if device.type == "cuda" else nullcontext():
+        if use_graph:
+            _refuse_host_reads(step)
+        run = run_and_capture(step) if use_graph else step
+        for back in range(STEPS, 0, -1):
+            token.copy_(torch.tensor([text[-back] for text in texts]))
+            run()
+            require_close_logits(logits, torch.stack([row[0, -back] for row in plain]), model.model.dtype)
+            position += 1
+
+
+def _refuse_host_reads(step: Callable[[], None]) -> None:
+    """A read during capture would leave the stream unusable, so look for one beforehand."""
+    step()  # compiling may synchronize
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@torch.no_grad()
+def check_decoding(short: LanguageModel, sampling: Sampling, with_graphs: bool = True) -> Decoding:
+    """The fastest way to decode that passes. The kernel and graphs are tried apart, since neither needs the other."""
+
+    def passes(decoding: Decoding) -> bool:
+        short.paths = replace(short.paths, decoding=decoding)
+        if reason := failure_of(partial(_check, short, sampling)):
+            log.warn(f"Decoding on the {DESCRIPTIONS[decoding]} failed its check ({reason}); trying a slower way.")
+        return not reason
+
+    if short.paths.packing == "plain":
+        return "plain"
+    on_card = short.device.type == "cuda"
+    ways: list[Decoding] = ["kernel", "cache"] if on_card and short.model.dtype != torch.float32 else ["cache"]
+    eager: Decoding = next(filter(passes, ways), "plain")
+    return GRAPHED[eager] if on_card and with_graphs and eager in GRAPHED and passes(GRAPHED[eager]) else eager
