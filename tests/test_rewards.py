@@ -6,7 +6,7 @@ import torch
 from tiny import scores
 from transformers import AutoModelForSequenceClassification
 
-from dschat.step3_rlhf_finetuning.learner import Learner
+from dschat.step3_rlhf_finetuning.models import Models
 from dschat.utils.errors import UserError
 from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.files.tokenizer import find_tokenizer
@@ -95,6 +95,8 @@ def test_a_function_gets_the_columns_and_adds_to_the_model_unclipped(tmp_path, r
     _, added = rollouts(tmp_path / "added", rlhf | {"data_path": data, "reward_function": function(body)})
     assert sorted(round(b - a) for a, b in zip(alone, added, strict=True)) == list(range(100, 108))
     assert tiny.metrics(tmp_path / "added", "critic_loss")[0] > 1000
+    (row,) = tiny.metrics(tmp_path / "added")
+    assert (row["reward/function"], row["reward/model"]) == pytest.approx((103.5, sum(alone) / 8))
 
 
 @pytest.mark.parametrize(
@@ -117,14 +119,14 @@ def test_a_faulty_function_is_named_with_the_row(tmp_path, rlhf, function, body,
 
 def test_a_slow_function_runs_beside_the_reference_pass(tmp_path, rlhf, function, monkeypatch):
     """Each waits for the other to have started, so in sequence they would time out."""
-    passing, original = tmp_path / "passing", Learner.without_gradients
+    passing, original = tmp_path / "passing", Models.without_gradients
 
     def announced(self, phase, *rest):
         if phase == "reference pass":
             passing.touch()
         return original(self, phase, *rest)
 
-    monkeypatch.setattr(Learner, "without_gradients", announced)
+    monkeypatch.setattr(Models, "without_gradients", announced)
     body = (
         f"assert not os.path.exists('{tmp_path}/out/metrics.jsonl')\n    while not "
         f"os.path.exists('{passing}'): time.sleep(0.01)\n    return [7] * 8"

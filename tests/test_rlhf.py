@@ -1,4 +1,5 @@
 import json
+import random
 import re
 from pathlib import Path
 from statistics import fmean
@@ -9,9 +10,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from dschat.step3_rlhf_finetuning.experience import Sample
+from dschat.step3_rlhf_finetuning import advantages
 from dschat.step3_rlhf_finetuning.flags import RLHFConfig
-from dschat.step3_rlhf_finetuning.learner import Learner
+from dschat.step3_rlhf_finetuning.samples import Experience, Sample, pack_answers
 from dschat.step3_rlhf_finetuning.schedule import Schedule
 from dschat.utils import log
 from dschat.utils.errors import RunError, UserError
@@ -113,14 +114,16 @@ def test_chunk_sizes_change_neither_answers_nor_the_update(tmp_path, rlhf, actor
 
 
 def test_skipping_the_old_passes_changes_nothing(tmp_path, rlhf, actor, monkeypatch):
-    remember, counts = Learner.remember_old, []
+    old_policy, counts = advantages.old_policy, []
     monkeypatch.setattr(
-        Learner, "remember_old", lambda self, samples: (counts.append(len(samples)), remember(self, samples))
+        advantages, "old_policy", lambda models, own: counts.append(len(own)) or old_policy(models, own)
     )
+    rlhf = rlhf | {"per_device_generation_batch_size": 12, "gradient_accumulation_steps": 3}
     tiny.run("rlhf", **rlhf, output_dir=tmp_path / "skipped")
-    assert not any(counts)
-    monkeypatch.setattr(Learner, "compare_answers", remember)
+    assert counts == [4, 0]  # only the batch that waits, which the second update mixes with fresh ones
+    monkeypatch.setattr(advantages, "needs_old_pass", lambda *_: True)
     tiny.run("rlhf", **rlhf, output_dir=tmp_path / "kept")
+    assert counts[2:] == [24, 12]
     tiny.assert_same_training(tmp_path / "skipped/actor", tmp_path / "kept/actor", actor)
     assert tiny.metrics(tmp_path / "kept", "critic_loss") == pytest.approx(
         tiny.metrics(tmp_path / "skipped", "critic_loss"), rel=1e-4
@@ -139,10 +142,34 @@ def test_schedule_keeps_rounds_epochs_and_the_last_short_update():
     )
     schedule, seen = Schedule(config, prompts=5, ranks=1), []
     for _ in range(schedule.updates):
-        schedule.add([Sample([1], [1], True, index) for index in schedule.prompts_due()])
+        schedule.add([Sample([1, 1], [1], True, index) for index in schedule.prompts_due()])
         seen.append([[sample.index for sample in batch] for batch in schedule.take_update()[0]])
     assert seen == [[[0, 1, 2], [3], [0, 1, 2]], [[3], [4, 5, 6], [7]], [[4, 5, 6], [7], [8, 9]], [[8, 9]]]
     assert not schedule.prompts_due() and not schedule.waiting
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_schedule_foresees_which_samples_outlive_their_update(seed):
+    draw = random.Random(seed)
+    names = (
+        "generation_batches ppo_epochs samples_per_prompt gradient_accumulation_steps per_device_training_batch_size"
+    )
+    sizes = {name: draw.randint(1, 4) for name in [*names.split(), "per_device_generation_batch_size"]}
+    config = RLHFConfig(actor_model_name_or_path="a", reward_function="f", **sizes)
+    schedule = Schedule(config, prompts=draw.randint(1, 40), ranks=draw.randint(1, 3))
+    for _ in range(schedule.updates):
+        due = schedule.prompts_due()
+        foreseen, fresh = schedule.outliving(len(due)), [object() for _ in range(len(due) * config.samples_per_prompt)]
+        schedule.add(fresh)
+        schedule.take_update()
+        assert foreseen == {number for number, sample in enumerate(fresh) if sample in schedule.waiting}
+
+
+def test_tokens_that_the_actor_did_not_choose_are_context_also_after_a_checkpoint():
+    sample = Experience([5, 6, 7, 8, 9, 4], chosen=[2, 5], stopped=True)
+    for one in (sample, Experience.from_json(json.loads(json.dumps(sample.to_json())))):
+        pack = pack_answers([one, one], tiny.CPU)
+        assert (pack.ids.tolist(), pack.targets.tolist(), one.prompt) == ([5, 6, 7, 8, 9, 4] * 2, [7, 4] * 2, [5, 6])
 
 
 @pytest.mark.parametrize("shift", [0, -30])

@@ -13,7 +13,7 @@ Scheduler = Literal["linear", "cosine", "cosine_with_restarts", "polynomial", "c
 STOCK_SCOPE = "decoder.layers."
 SCOPE_HELP = "Adapt linear layers whose name contains one of these comma-separated texts; the default fits any family."
 EOT_TOKEN = "<|endoftext|>"
-DEFAULT_SCORE_CLIP = 5.0  # step 3's, on a reward model's scores
+DEFAULT_SCORE_CLIP = 5.0  # on a reward model's scores, where they are learned from
 MAX_GRAD_NORM = 1.0
 ADAM_BETAS = (0.9, 0.95)
 

@@ -26,11 +26,11 @@ class Pack:
     counts: list[int]  # outputs per sequence
 
     @staticmethod
-    def of(sequences: Sequence[Tokens], spans: Sequence[range], device: torch.device) -> "Pack":
+    def of(sequences: Sequence[Tokens], spans: Sequence[Tokens], device: torch.device) -> "Pack":
         """`spans` are the positions to read in each sequence."""
         lengths = [len(sequence) for sequence in sequences]
         bounds = np.cumsum([0, *lengths])
-        reads = [offset + np.arange(span.start, span.stop) for offset, span in zip(bounds[:-1], spans, strict=True)]
+        reads = [offset + np.asarray(span, np.int64) for offset, span in zip(bounds[:-1], spans, strict=True)]
         return Pack(
             ids=on_device(np.concatenate(sequences).astype(np.int64), device),
             positions=on_device(np.concatenate([np.arange(length) for length in lengths]), device),

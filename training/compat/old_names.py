@@ -2,6 +2,15 @@
 
 # Modules that have moved, below `dschat`. The old path gives the very same module.
 MOVED_MODULES = {
+    "rlhf": "compat",
+    "rlhf.ppo_trainer": "compat.ppo_trainer",
+    "rlhf.rlhf_engine": "compat.rlhf_engine",
+    "step3_rlhf_finetuning.experience": "compat.experience",
+    "step3_rlhf_finetuning.learner": "compat.learner",
+    "step3_rlhf_finetuning.padded": "compat.padded",
+    "step3_rlhf_finetuning.ppo_trainer": "compat.ppo_trainer",
+    "step3_rlhf_finetuning.rlhf_engine": "compat.rlhf_engine",
+    "step3_rlhf_finetuning.rewards": "compat.learner",
     "utils.data.cache": "utils.data.token_cache",
     "utils.data.data_utils": "compat.data_utils",
     "utils.data.example": "utils.data.columns",
@@ -42,6 +51,13 @@ MOVED_MODULES = {
 
 # Names that a module of today has lost, each with its "module:name" now. "Class.name" is an attribute of that class.
 LOST_NAMES = {
+    "step3_rlhf_finetuning.evaluation": {
+        "answer_held_out": "compat.learner:answer_held_out",
+        "evaluate": "compat.learner:evaluate",
+    },
+    "step3_rlhf_finetuning.logs": {"Logs": "compat.learner:Logs"},
+    "step3_rlhf_finetuning.main": {"prepare": "compat.learner:prepare", "train": "compat.learner:train"},
+    "step3_rlhf_finetuning.rollouts": {"roll_out": "compat.learner:roll_out"},
     "utils.data.files": {"Rows": "utils.data.files:PlacedRows"},
     "utils.data.splits": {"parse_shares": "utils.config:parse_shares"},
     "utils.engine.passes": {"Models": "utils.engine.passes:Runnables"},

@@ -5,8 +5,8 @@ from typing import Any
 
 from dschat.utils import log
 
-from .experience import Sample
 from .flags import RLHFConfig
+from .samples import Experience
 
 PATIENCE = 3  # updates in a row, or the whole of a shorter run
 RUNAWAY_KL = 20.0
@@ -14,7 +14,7 @@ RUNAWAY_KL_PER_TOKEN = 0.25
 LARGE_GAP = 0.1
 
 
-def symptoms(config: RLHFConfig, samples: list[Sample], metrics: dict[str, Any]) -> dict[str, bool]:
+def symptoms(config: RLHFConfig, samples: list[Experience], metrics: dict[str, Any]) -> dict[str, bool]:
     commonest = Counter(tuple(sample.answer) for sample in samples).most_common(1)[0][1]
     kl_limit = max(RUNAWAY_KL, RUNAWAY_KL_PER_TOKEN * metrics["answer_len"], 3 * (config.target_kl or 0))
     return {
@@ -40,7 +40,7 @@ class Health:
         self.config, self.patience = config, min(PATIENCE, updates)
         self.streaks: Counter[str] = Counter()
 
-    def check(self, samples: list[Sample], metrics: dict[str, Any]) -> None:
+    def check(self, samples: list[Experience], metrics: dict[str, Any]) -> None:
         for message, shows in symptoms(self.config, list(dict.fromkeys(samples)), metrics).items():
             self.streaks[message] = self.streaks[message] + 1 if shows else 0
             if self.streaks[message] >= self.patience:

@@ -8,27 +8,28 @@ from dschat.utils import log
 from dschat.utils.job import ranks
 from dschat.utils.runtime.run import Run
 
-from .experience import Sample
+from .advantages import needs_old_pass
 from .flags import RLHFConfig
-from .rlhf_engine import DeepSpeedRLHFEngine
+from .models import Models
+from .samples import Experience
 from .schedule import Round
 
 REWARD_EMA_DECAY = 0.9
 SHOWN_ANSWERS = 6
 
 
-def print_answers(samples: Sequence[Sample], step: int) -> None:
+def print_answers(samples: Sequence[Experience], step: int) -> None:
     log.say(f"--- prompt --> step={step}, rank=0, {[sample.prompt_text for sample in samples]}")
     log.say(f"--- ans    --> step={step}, rank=0, {[sample.answer_text for sample in samples]}")
 
 
-class Logs:
-    def __init__(self, run: Run, config: RLHFConfig, engine: DeepSpeedRLHFEngine, prompts: int) -> None:
-        self.run, self.config, self.engine, self.prompts = run, config, engine, prompts
+class RoundLog:
+    def __init__(self, run: Run, config: RLHFConfig, models: Models, prompts: int) -> None:
+        self.run, self.config, self.models, self.prompts = run, config, models, prompts
         self.generation_batch = config.per_device_generation_batch_size * ranks.count()
         self.reward_ema: float | None = None
         self.samples_trained = 0
-        if config.ppo_epochs == 1 and not (config.whiten_advantages or config.actor_dropout or config.critic_dropout):
+        if not needs_old_pass(config, outlives_update=config.ppo_epochs > 1):
             log.say(
                 "A sequence that is used only in the update that sampled it takes its old log-probs and values from "
                 "the training pass itself, so neither --cliprange nor --cliprange_value can act on it."
@@ -47,7 +48,7 @@ class Logs:
         epoch, offset = divmod(position, self.prompts)
         return epoch, offset // self.generation_batch
 
-    def rollout(self, samples: list[Sample]) -> None:
+    def rollout(self, samples: list[Experience]) -> None:
         config, step, records = self.config, self.run.step, self.run.records
         rows = [{"step": step, "prompt": s.prompt_text, "answer": s.answer_text, "score": s.score} for s in samples]
         if config.save_rollouts:
@@ -62,7 +63,7 @@ class Logs:
 
     def update(self, metrics: dict[str, Any], sequences: int, rounds: list[Round], is_last: bool) -> None:
         self.samples_trained += sequences
-        for role, model in (("actor", self.engine.actor), ("critic", self.engine.critic)):
+        for role, model in (("actor", self.models.actor), ("critic", self.models.critic)):
             if model:
                 self.run.records.add_engine_scalars(
                     f"step3_{role}", metrics[f"{role}_loss"], model.learning_rate, self.samples_trained
@@ -94,11 +95,11 @@ class Logs:
         sizes = self.run.plan.estimator.prints
         actor, tokens = sizes["actor"], sum(map(len, samples)) / ranks.count()
         scoring = 2 * sum(
-            sizes.get(role, actor).parameters for role, spec in self.engine.specs.items() if not spec.tuning
+            sizes.get(role, actor).parameters for role, spec in self.models.specs.items() if not spec.tuning
         )
         learning = sum(
             4 * sizes[role].parameters + 2 * sizes[role].trainable
-            for role, spec in self.engine.specs.items()
+            for role, spec in self.models.specs.items()
             if spec.tuning
         )
         generating, training = (

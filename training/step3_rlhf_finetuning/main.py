@@ -1,12 +1,13 @@
 """Step 3: PPO, or RLOO or GRPO. Sample answers, score them, and move the actor towards the better ones.
 
-To make it your own, copy this folder. Flags are in flags.py, generation in rollouts.py, the reward in rewards.py, and
-the loss in learner.py.
+To make it your own, copy this folder: flags are in flags.py, the reward in scorers.py, and the losses in losses.py.
+docs/editing.md has an example of each.
 """
 
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 if __name__ == "__main__":  # run as part of this checkout, installed or not
     sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
@@ -15,64 +16,106 @@ if __name__ == "__main__":  # run as part of this checkout, installed or not
     run_script(__file__)
 
 from dschat.utils import log
+from dschat.utils.engine.trained import Outcome
 from dschat.utils.job import ranks
 from dschat.utils.runtime.run import Run, started
 
-from .evaluation import evaluate
+from .advantages import estimate_advantages, whitened_advantages
+from .evaluation import held_out_metrics, sample_held_out
 from .flags import RLHFConfig
 from .health import Health
 from .inputs import Inputs
-from .learner import Learner
-from .logs import Logs
+from .logs import RoundLog
+from .losses import Loss, compute_losses
+from .metrics import Stopwatch, scorer_metrics, update_metrics
+from .models import Models, build_models
 from .prompts import Prompts
 from .reward_function import RewardFunction
-from .rlhf_engine import DeepSpeedRLHFEngine
-from .rollouts import roll_out
-from .schedule import Schedule
+from .rollouts import roll_out_groups
+from .samples import Experience
+from .schedule import LearningState, Schedule
+from .scorers import Scorer, make_scorers, score
+from .update import UnsupervisedText, training_pass, update
+
+RECIPE = RLHFConfig, Inputs  # what --plan needs: the flags, and what turns them into a workload
 
 
-def prepare(run: Run, config: RLHFConfig) -> tuple[Learner, Prompts, Schedule]:
+class Setup(NamedTuple):
+    models: Models
+    scorers: list[Scorer]
+    prompts: Prompts
+    schedule: Schedule
+    state: LearningState
+
+
+def set_up(run: Run, config: RLHFConfig) -> Setup:
     """Everything that can be refused comes before the weights load."""
     function = RewardFunction(config.reward_function, config.reward_timeout) if config.reward_function else None
     inputs = Inputs(config)
     chunks = run.admit(inputs.workload(config), inputs.workload)
     prompts = Prompts(run, config, inputs)
-    schedule = Schedule(config, len(prompts), ranks.count())
+    schedule, state = Schedule(config, len(prompts), ranks.count()), LearningState(config)
     log.say(f"The run has {schedule.updates} updates.")
-    paths = config.actor_model_name_or_path, config.critic_model_name_or_path
-    engine = DeepSpeedRLHFEngine(*paths, inputs.tokenizer, config, schedule.updates, inputs=inputs, chunks=chunks)
-    return Learner(engine, config, function), prompts, schedule
+    models = build_models(config, inputs, chunks, schedule.updates)
+    return Setup(models, make_scorers(config, inputs, models, function, state), prompts, schedule, state)
 
 
-def train(run: Run, config: RLHFConfig, learner: Learner, prompts: Prompts, schedule: Schedule) -> None:
-    engine, total = learner.engine, schedule.updates
-    logs, health = Logs(run, config, engine, len(prompts)), Health(config, total)
-    for step in run.updates(total, engine.resumable, {"schedule": schedule, "learner": learner, "logs": logs}):
-        metrics = evaluate(learner, prompts.held_out, "start_eval") if config.eval_steps and step == 1 else {}
+def gather_experience(setup: Setup, config: RLHFConfig, due: range, clock: Stopwatch) -> list[Experience]:
+    """Roll out, score, and estimate advantages."""
+    models, scorers, prompts, schedule, state = setup
+    with clock.timing("rollout_s"):
+        groups = roll_out_groups(models, prompts.at(due), config.samples_per_prompt)
+    with clock.timing("score_s"):
+        scored = score(groups, scorers, models, config)
+        return estimate_advantages(scored, schedule.outliving(len(due)), models, config, state.kl_ctl)
+
+
+def learn_from(batches: list[list[Experience]], setup: Setup, config: RLHFConfig) -> tuple[Outcome, dict[str, Any]]:
+    """Compute the losses, and update."""
+    models, state, samples = setup.models, setup.state, [sample for batch in batches for sample in batch]
+    whitened = whitened_advantages(samples, models, config, state.kl_ctl)
+    text = UnsupervisedText(setup.prompts.blocks(state.updates_done + 1, len(samples)), config.unsup_coef)
+
+    def losses_of(micro_batch: list[Experience]) -> dict[str, Loss]:
+        return compute_losses(training_pass(models, micro_batch, config, state.kl_ctl, whitened), config)
+
+    outcome, means = update(models, batches, losses_of, text, state.actor_learns)
+    return outcome, update_metrics(samples, means, models, state)
+
+
+def run_updates(run: Run, config: RLHFConfig, setup: Setup) -> None:
+    models, scorers, prompts, schedule, state = setup
+    total, clock = schedule.updates, Stopwatch()
+    logs, health = RoundLog(run, config, models, len(prompts)), Health(config, total)
+
+    def evaluate(prefix: str) -> dict[str, Any]:
+        return held_out_metrics(sample_held_out(models, scorers, prompts.held_out, config), state.updates_done, prefix)
+
+    for step in run.updates(total, models.resumable, {"schedule": schedule, "learner": state, "logs": logs}):
+        metrics = evaluate("start_eval") if config.eval_steps and step == 1 else {}
 
         if due := schedule.prompts_due():
-            samples = roll_out(engine, prompts.at(due), config.samples_per_prompt, learner.clock)
-            learner.score(samples)
-            learner.calibrate_value_head(samples)
-            learner.compare_answers(samples)
-            schedule.add(samples)
-            logs.rollout(samples)
+            fresh = gather_experience(setup, config, due, clock)
+            schedule.add(fresh)
+            logs.rollout(fresh)
+            metrics |= scorer_metrics(fresh)
 
         batches, rounds = schedule.take_update()
-        trained = [sample for batch in batches for sample in batch]
-        text = prompts.blocks(step, len(trained))
-        outcome, results = learner.update(batches, schedule.waiting, text, config.unsup_coef)
+        with clock.timing("train_s"):
+            outcome, results = learn_from(batches, setup, config)
+        state.advance(results["kl"])
 
-        metrics |= results | learner.clock.take(len(trained))
+        trained = [sample for batch in batches for sample in batch]
+        metrics |= results | clock.take(len(trained))
         logs.update(metrics, len(trained), rounds, is_last=step == total)
         health.check(trained, metrics)
         if config.eval_steps and (step % config.eval_steps == 0 or step == total):
-            metrics |= evaluate(learner, prompts.held_out)
+            metrics |= evaluate("eval")
         run.record(outcome, metrics)
-    engine.save(run)
+    models.save(run)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     config = RLHFConfig.parse(argv)
     with started(config) as run:
-        train(run, config, *prepare(run, config))
+        run_updates(run, config, set_up(run, config))

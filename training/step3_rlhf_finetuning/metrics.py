@@ -1,15 +1,18 @@
-"""What an update measures beside its losses: the time of each phase, and its answers."""
+"""What an update measures beside its losses: the time of each phase, and its answers. Nothing here changes a run."""
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from dschat.utils.job import ranks
 
-from .experience import Sample, answer_lengths
+from .models import Models
+from .samples import Experience, answer_lengths
+from .schedule import LearningState
 
 PHASES = ("rollout_s", "score_s", "train_s")
 
@@ -30,7 +33,7 @@ class Stopwatch:
         return seconds | {"samples_per_s": sequences / sum(seconds.values())}
 
 
-def answer_metrics(samples: Sequence[Sample]) -> dict[str, float]:
+def answer_metrics(samples: Sequence[Experience]) -> dict[str, float]:
     scores = np.array([sample.score for sample in samples])
     with np.errstate(invalid="ignore"):
         return {
@@ -40,3 +43,26 @@ def answer_metrics(samples: Sequence[Sample]) -> dict[str, float]:
             "stopped_share": sum(sample.stopped for sample in samples) / len(samples),
             "answer_len": sum(answer_lengths(samples)) / len(samples),
         }
+
+
+def scorer_metrics(samples: Sequence[Experience]) -> dict[str, float]:
+    """Where the reward has several parts, a curve for each."""
+    names = samples[0].scores if len(samples[0].scores) > 1 else {}
+    return {f"reward/{name}": sum(sample.scores[name] for sample in samples) / len(samples) for name in names}
+
+
+def update_metrics(
+    samples: Sequence[Experience], means: Mapping[str, float], models: Models, state: LearningState
+) -> dict[str, Any]:
+    """`means` are those of the update's losses and of their metrics."""
+    return {
+        **answer_metrics(samples),
+        "unsupervised_loss": 0.0,
+        **means,
+        "kl": means["kl"] if models.reference else None,
+        "critic_loss": means["critic_loss"] if models.critic else None,
+        "kl_ctl": state.kl_ctl,
+        "reward_texts_cut": state.texts_cut,
+        "learning_rate": models.actor.learning_rate,
+        "grad_norm": models.actor.grad_norm,
+    }

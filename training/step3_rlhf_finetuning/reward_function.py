@@ -17,7 +17,7 @@ from dschat.utils.job import ranks, watchdog
 from dschat.utils.job.background import in_background
 from dschat.utils.user_code import load_from_file
 
-from .experience import Sample
+from .samples import Sample
 
 
 class RewardFunction:

@@ -1,4 +1,4 @@
-"""From prompts to answered samples, on the actor's training weights."""
+"""The first stage: from prompts to answered samples, on the actor's training weights."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -9,25 +9,23 @@ from dschat.utils.model.files.tokenizer import decode_answer
 from dschat.utils.rollout.decoder import Decoder
 from dschat.utils.rollout.sampler import Request
 
-from .experience import Sample
-from .metrics import Stopwatch
-from .rlhf_engine import DeepSpeedRLHFEngine
+from .models import Models
+from .samples import Group, Sample, in_groups
 
 
-def roll_out(
-    engine: DeepSpeedRLHFEngine, prompts: Sequence[tuple[int, Encoded]], samples_per_prompt: int, clock: Stopwatch
-) -> list[Sample]:
-    """Each prompt comes with its index in the run's order. Each rank answers a share, and gets all the samples."""
+def roll_out_groups(models: Models, prompts: Sequence[tuple[int, Encoded]], size: int) -> list[Group[Sample]]:
+    """Each prompt comes with its index in the run's order. Each rank answers a share, and gets all the groups."""
     watchdog.enter("rollout")
-    own = [(index, prompt, n) for index, prompt in ranks.own_share(prompts) for n in range(samples_per_prompt)]
-    lockstep = engine.actor.stage == 3 and not engine.chunks.gather_actor
-    decoder = Decoder(engine.actor.module, engine.chunks, ranks.device(), lockstep)
-    with clock.timing("rollout_s"), nullcontext() if lockstep else engine.actor.whole():
-        answers = decoder.generate([Request(prompt.tokens, index, n) for index, prompt, n in own], engine.sampling)
+    own = [(index, prompt, n) for index, prompt in ranks.own_share(prompts) for n in range(size)]
+    lockstep = models.actor.stage == 3 and not models.chunks.gather_actor
+    decoder = Decoder(models.actor.module, models.chunks, ranks.device(), lockstep)
+    with nullcontext() if lockstep else models.actor.whole():
+        answers = decoder.generate([Request(prompt.tokens, index, n) for index, prompt, n in own], models.sampling)
     samples = []
     for (index, prompt, _), answer in zip(own, answers, strict=True):
-        text = decode_answer(engine.tokenizer, prompt.tokens, answer.tokens)
-        sample = Sample(prompt.tokens, answer.tokens, answer.stopped, index, prompt.text, text, prompt.columns)
-        sample.sampler_logprobs = answer.logprobs
-        samples.append(sample)
-    return ranks.concatenate(samples)
+        tokens, text = prompt.tokens + answer.tokens, decode_answer(models.tokenizer, prompt.tokens, answer.tokens)
+        chosen = range(len(prompt.tokens), len(tokens))
+        samples.append(
+            Sample(tokens, chosen, answer.stopped, index, prompt.text, text, prompt.columns, answer.logprobs)
+        )
+    return in_groups(ranks.concatenate(samples), [size] * len(prompts))

@@ -1,17 +1,18 @@
-"""Rounds, batches and updates: DeepSpeed-Chat's schedule, with the work regrouped."""
+"""Rounds, batches and updates: DeepSpeed-Chat's schedule with the work regrouped, and what changes as they pass."""
 
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from .experience import Sample
+from . import ppo_math
 from .flags import RLHFConfig
+from .samples import Experience
 
 
 @dataclass(eq=False)
 class Round:
     first: int  # position of its first prompt in the run's order
-    samples: list[Sample]
+    samples: list[Experience]
     batches: list[list[int]]  # those still to train on, as ranges of `samples`
     history: list[dict[str, Any]] = field(default_factory=list)  # of the updates that it has been part of
 
@@ -55,16 +56,26 @@ class Schedule:
             waiting, end = waiting + len(self._batches(prompts)), end + prompts
         return range(self.position, end)
 
-    def add(self, samples: list[Sample]) -> None:
+    def outliving(self, prompts: int) -> set[int]:
+        """Of the samples about to be added for so many prompts, the numbers of those that a later update trains on."""
+        room = self.config.gradient_accumulation_steps - sum(len(round.batches) for round in self.rounds)
+        batches = [
+            range(first * self.config.samples_per_prompt + start, first * self.config.samples_per_prompt + end)
+            for first in range(0, prompts, self.round_prompts)
+            for start, end in self._batches(min(self.round_prompts, prompts - first))
+        ]
+        return {number for batch in batches[room:] for number in batch}
+
+    def add(self, samples: list[Experience]) -> None:
         per_prompt = self.config.samples_per_prompt
         for start in range(0, len(samples), self.round_prompts * per_prompt):
             members = samples[start : start + self.round_prompts * per_prompt]
             self.rounds.append(Round(self.position, members, self._batches(len(members) // per_prompt)))
             self.position += len(members) // per_prompt
 
-    def take_update(self) -> tuple[list[list[Sample]], list[Round]]:
+    def take_update(self) -> tuple[list[list[Experience]], list[Round]]:
         """The next update's batches, and the rounds that they come from."""
-        batches: list[list[Sample]] = []
+        batches: list[list[Experience]] = []
         used = []
         for round in self.rounds:
             if count := min(len(round.batches), self.config.gradient_accumulation_steps - len(batches)):
@@ -75,7 +86,7 @@ class Schedule:
         return batches, used
 
     @property
-    def waiting(self) -> list[Sample]:
+    def waiting(self) -> list[Experience]:
         """The samples that a later update will train on."""
         return list(dict.fromkeys(s for round in self.rounds for a, b in round.batches for s in round.samples[a:b]))
 
@@ -86,5 +97,30 @@ class Schedule:
     def load_state(self, state: dict[str, Any]) -> None:
         self.position = state["position"]
         self.rounds = [
-            Round(**saved | {"samples": list(map(Sample.from_json, saved["samples"]))}) for saved in state["rounds"]
+            Round(**saved | {"samples": list(map(Experience.from_json, saved["samples"]))}) for saved in state["rounds"]
         ]
+
+
+class LearningState:
+    """What one update hands to the next, beside weights and samples."""
+
+    def __init__(self, config: RLHFConfig) -> None:
+        self.config, self.kl_ctl, self.updates_done = config, config.kl_ctl, 0
+        self.texts_cut = 0  # for the reward model
+
+    @property
+    def actor_learns(self) -> bool:
+        return self.updates_done >= self.config.critic_warmup_steps
+
+    def advance(self, kl: float | None) -> None:
+        """After an update that measured this KL per sequence."""
+        if self.config.target_kl and self.actor_learns and kl is not None and math.isfinite(kl):
+            self.kl_ctl = ppo_math.adapted_kl_ctl(self.kl_ctl, kl, self.config.target_kl)
+        self.updates_done += 1
+
+    def state(self) -> dict[str, Any]:
+        return {"kl_ctl": self.kl_ctl, "updates_done": self.updates_done, "texts_cut": self.texts_cut}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.kl_ctl = state["kl_ctl"] if self.config.target_kl else self.config.kl_ctl
+        self.updates_done, self.texts_cut = state["updates_done"], state["texts_cut"]

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from dschat.step3_rlhf_finetuning.evaluation import answer_held_out
-from dschat.step3_rlhf_finetuning.experience import Sample
+from dschat.step3_rlhf_finetuning.evaluation import sample_held_out
 from dschat.step3_rlhf_finetuning.flags import RLHFConfig
-from dschat.step3_rlhf_finetuning.main import prepare, train
+from dschat.step3_rlhf_finetuning.main import run_updates, set_up
+from dschat.step3_rlhf_finetuning.samples import Experience
 from dschat.tools.report import write_report
 from dschat.utils import log
 from dschat.utils.job import ranks
@@ -40,7 +40,7 @@ def _write_prompts(file: Path, topics: str) -> str:
     return str(file)
 
 
-def _positive(sample: Sample) -> float:
+def _positive(sample: Experience) -> float:
     return 1 / (1 + math.exp(-sample.score))
 
 
@@ -52,10 +52,10 @@ def main(argv: Sequence[str]) -> None:
         data += ["--eval_data_path", _write_prompts(Path(folder, "held_out.jsonl"), HELD_OUT_TOPICS)]
         config = RLHFConfig.parse([*data, *flags])
         with started(config) as run:
-            learner, prompts, schedule = prepare(run, config)
-            before = answer_held_out(learner, prompts.held_out)
-            train(run, config, learner, prompts, schedule)
-            after = answer_held_out(learner, prompts.held_out)
+            setup = set_up(run, config)
+            before = sample_held_out(setup.models, setup.scorers, setup.prompts.held_out, config)
+            run_updates(run, config, setup)
+            after = sample_held_out(setup.models, setup.scorers, setup.prompts.held_out, config)
 
     log.say("\nOn prompts that it did not train on, with the probability of 'positive':")
     for pair in list(zip(before, after, strict=True))[::11]:

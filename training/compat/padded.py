@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .experience import Sample
+from dschat.compat.experience import Sample
 
 PER_TOKEN = {"logprobs": "old_logprobs", "ref_logprobs": "ref_logprobs", "value": "old_values"}
 

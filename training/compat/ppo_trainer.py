@@ -6,18 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dschat.compat.experience import answer_lengths
+from dschat.compat.learner import Learner, Sample, roll_out
+from dschat.compat.padded import from_padded, to_padded
+from dschat.compat.rlhf_engine import DeepSpeedRLHFEngine
+from dschat.step3_rlhf_finetuning.flags import RLHFConfig
+from dschat.step3_rlhf_finetuning.logs import print_answers
 from dschat.utils import log
 from dschat.utils.data.tokenizing import Encoded
 from dschat.utils.job import ranks
 from dschat.utils.model.files.tokenizer import decode, padding_id
-
-from .experience import Sample, answer_lengths
-from .flags import RLHFConfig
-from .learner import Learner
-from .logs import print_answers
-from .padded import from_padded, to_padded
-from .rlhf_engine import DeepSpeedRLHFEngine
-from .rollouts import roll_out
 
 
 class DeepSpeedPPOTrainer:

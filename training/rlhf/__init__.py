@@ -1,1 +1,0 @@
-"""DeepSpeed-Chat's import paths for step 3."""

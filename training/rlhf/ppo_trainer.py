@@ -1,3 +1,0 @@
-from dschat.step3_rlhf_finetuning.ppo_trainer import DeepSpeedPPOTrainer, DeepSpeedPPOTrainerUnsupervised
-
-__all__ = ["DeepSpeedPPOTrainer", "DeepSpeedPPOTrainerUnsupervised"]

@@ -1,3 +1,0 @@
-from dschat.step3_rlhf_finetuning.rlhf_engine import DeepSpeedRLHFEngine
-
-__all__ = ["DeepSpeedRLHFEngine"]

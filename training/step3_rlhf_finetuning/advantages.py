@@ -1,0 +1,121 @@
+"""The third stage: how much better each answer, or each token of it, was than expected. See docs/algorithms.md."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dschat.utils.job import ranks
+from dschat.utils.packing import on_device
+
+from . import ppo_math
+from .flags import RLHFConfig
+from .models import Models
+from .samples import Experience, Group, answer_lengths, in_groups, joined, members, pack_answers, split_answers
+
+CPU = torch.device("cpu")
+
+
+def needs_old_pass(config: RLHFConfig, outlives_update: bool) -> bool:
+    """Whether a sample needs a pass of its own for its old log-probs and values. Otherwise the training pass stands in,
+    since it runs on the very weights that sampled the answer."""
+    has_dropout = config.actor_dropout or config.critic_dropout
+    is_needed_beforehand = config.whiten_advantages or (config.advantage_estimator != "gae" and config.kl_ctl)
+    return bool(outlives_update or has_dropout or is_needed_beforehand)
+
+
+def estimate_advantages(
+    groups: list[Group[Experience]], outliving: Collection[int], models: Models, config: RLHFConfig, kl_ctl: float
+) -> list[Experience]:
+    """`outliving` are the numbers of the samples that a later update will train on.
+
+    Under RLOO and GRPO each answer gets its advantage here. Under PPO each token gets its own in `token_targets`,
+    because the critic's values may come from the training pass.
+    """
+    samples = members(groups)
+    calibrate_value_head(models, samples, config, kl_ctl)
+    samples = with_old_policy(models, samples, [needs_old_pass(config, n in outliving) for n in range(len(samples))])
+    if config.advantage_estimator == "gae":
+        return samples
+    return [
+        replace(sample, advantage=advantage)
+        for group in in_groups(samples, [len(group.samples) for group in groups])
+        for sample, advantage in zip(group.samples, group_advantages(group, config, kl_ctl), strict=True)
+    ]
+
+
+def old_policy(models: Models, samples: Sequence[Experience]) -> list[tuple[np.ndarray, np.ndarray | None]]:
+    """Each sample's log-probs and values under the present weights."""
+
+    def old(batch: list[Experience]) -> list[tuple[np.ndarray, np.ndarray | None]]:
+        scores, values = models.forward(batch)
+        by_answer = [None] * len(batch) if values is None else split_answers(values, batch)
+        return list(zip(split_answers(scores.logprobs, batch), by_answer, strict=True))
+
+    return models.without_gradients("old log-prob pass", samples, models.trained, old) if samples else []
+
+
+def with_old_policy(models: Models, samples: Sequence[Experience], wanted: Sequence[bool]) -> list[Experience]:
+    chosen = [sample for sample, is_wanted in zip(samples, wanted, strict=True) if is_wanted]
+    old = dict(zip(chosen, old_policy(models, chosen), strict=True))
+    return [replace(s, old_logprobs=old[s][0], old_values=old[s][1]) if s in old else s for s in samples]
+
+
+def group_advantages(group: Group[Experience], config: RLHFConfig, kl_ctl: float) -> list[float]:
+    pairs = torch.tensor([[(sample.reward, kl_ctl * sample.kl) for sample in group.samples]], dtype=torch.float64)
+    rewards, penalties = pairs.unbind(2)
+    if config.advantage_estimator == "rloo":
+        return ppo_math.rloo_advantages(rewards - penalties)[0].tolist()
+    return ppo_math.grpo_advantages(rewards, penalties)[0].tolist()
+
+
+def gae_lambda(config: RLHFConfig, models: Models) -> float:
+    return config.lam if config.lam is not None else 1.0 if models.has_value_head else 0.95
+
+
+def token_targets(
+    samples: Sequence[Experience], old_logprobs: Tensor, old_values: Tensor | None, kl_ctl: float, gamma: float,
+    lam: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Advantages and returns. With no values, every token has its answer's advantage."""
+    lengths, device = answer_lengths(samples), old_logprobs.device
+    if old_values is None:
+        advantages = on_device(np.repeat(np.array([s.advantage for s in samples], np.float32), lengths), device)
+        return advantages, advantages
+    scores = on_device(np.array([sample.reward for sample in samples], np.float32), device)
+    ref_logprobs = joined(samples, "ref_logprobs", device, old_logprobs)
+    rewards = ppo_math.token_rewards(old_logprobs, ref_logprobs, scores, lengths, kl_ctl)
+    return ppo_math.gae(rewards, old_values, lengths, gamma, lam)
+
+
+def whitened_advantages(
+    samples: Sequence[Experience], models: Models, config: RLHFConfig, kl_ctl: float
+) -> dict[Experience, np.ndarray] | None:
+    """With --whiten_advantages: each token's, scaled over the whole update, which no micro-batch could do alone."""
+    if not config.whiten_advantages:
+        return None
+    old = joined(samples, "old_logprobs", CPU), joined(samples, "old_values", CPU) if models.critic else None
+    advantages, _ = token_targets(samples, *old, kl_ctl, config.gamma, gae_lambda(config, models))
+    return dict(zip(samples, split_answers(ppo_math.whiten(advantages), samples), strict=True))
+
+
+def calibrate_value_head(models: Models, samples: Sequence[Experience], config: RLHFConfig, kl_ctl: float) -> None:
+    """Once, on the first samples with finite rewards: the features' mean and deviation, and the mean return."""
+    head = models.critic.module if models.critic and models.has_value_head else None
+    if head is None or head.is_calibrated or not all(math.isfinite(sample.reward) for sample in samples):
+        return
+
+    def moments(batch: list[Experience]) -> list[tuple[np.ndarray, np.ndarray]]:
+        scores = models.actor(pack_answers(batch, ranks.device()))
+        parts = scores.hidden.split(answer_lengths(batch))
+        sums = torch.stack([torch.stack([part.double().sum(0), part.double().square().sum(0)]) for part in parts])
+        return list(zip(split_answers(scores.logprobs, batch), sums.cpu().numpy(), strict=True))
+
+    results = models.without_gradients("value head's calibration", samples, [models.actor], moments)
+    logprobs = torch.from_numpy(np.concatenate([own for own, _ in results]))
+    mean, mean_square = torch.from_numpy(sum(sums for _, sums in results) / len(logprobs))
+    _, returns = token_targets(samples, logprobs, torch.zeros_like(logprobs), kl_ctl, config.gamma, lam=1.0)
+    head.calibrate(mean, (mean_square - mean**2).clamp(min=0).sqrt(), float(returns.mean()))
