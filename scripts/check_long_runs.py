@@ -141,15 +141,16 @@ def load_peak(folder: Path) -> None:
 def prepare_rows(file: str, model: str) -> None:
     from transformers import AutoTokenizer
 
+    from dschat.step1_supervised_finetuning.main import WHOLE_TEXTS
     from dschat.utils.config import DataFlags
     from dschat.utils.data.rows import load_rows
-    from dschat.utils.data.tokenizing import Encoder
+    from dschat.utils.data.tokenizing import RowEncoder
     from dschat.utils.memory.machine import GIB, peak_host_bytes
 
     start = time.perf_counter()
     load_rows(
         DataFlags(data_path=(file,), data_output_path=f"{file}.cache"),
-        Encoder(AutoTokenizer.from_pretrained(model), "sft", 512),
+        RowEncoder(AutoTokenizer.from_pretrained(model), WHOLE_TEXTS, 512),
         None,
     )
     print(

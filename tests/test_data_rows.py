@@ -4,10 +4,11 @@ import random
 import pytest
 import tiny
 
+from dschat.compat.supervised import PURPOSES
 from dschat.utils.config import DataFlags
 from dschat.utils.data.rows import load_rows
 from dschat.utils.data.splits import parse_shares, split_rows
-from dschat.utils.data.tokenizing import Encoder
+from dschat.utils.data.tokenizing import RowEncoder
 from dschat.utils.errors import UserError
 
 RECORDED = tiny.fixture_json("splits.json")
@@ -27,7 +28,7 @@ def load(tmp_path):
             if purpose in ("sft", "answers_only")
             else "0,1,0",
         } | flags
-        encoder = Encoder(tiny.tokenizer(vocabulary), purpose, max_tokens, literal)
+        encoder = RowEncoder(tiny.tokenizer(vocabulary), PURPOSES[purpose], max_tokens, literal)
         return [
             list(part)
             for part in load_rows(DataFlags(data_output_path=str(tmp_path / "cache"), **flags), encoder, None)

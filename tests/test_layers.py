@@ -69,3 +69,15 @@ def test_files_and_classes_have_names_of_their_own():
         for name in re.findall(r"(?m)^(?:class )?([A-Z]+[a-z]\w*)(?:[:(]| = (?!TypeVar))", file.read_text())
     )
     assert not [name for name, count in types.items() if count > 1]
+
+
+def test_utils_knows_no_recipe_by_name():
+    named = {
+        (module, node.value)
+        for module, file in FILES.items()
+        for node in ast.walk(ast.parse(file.read_text()))
+        if module.startswith("utils") and isinstance(node, ast.Constant)
+        if re.fullmatch(r"sft|dpo|rlhf|answers_only|step\d\w*", str(node.value))
+    }
+    # Neither decides anything, and neither may change: a key that checkpoints hold, and a released default.
+    assert named == {("utils.data.blocks", "sft"), ("utils.config", "step2_tensorboard")}

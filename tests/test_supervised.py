@@ -9,7 +9,7 @@ from tiny import scores
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dschat.utils import log
-from dschat.utils.runtime.supervised import Recipe
+from dschat.utils.runtime.supervised import SupervisedRecipe
 
 
 @pytest.mark.parametrize("answer_only", [False, True])
@@ -153,7 +153,7 @@ def test_chat_and_the_evaluation_scripts(tmp_path, supervised, actor, reward, ca
 
 
 def test_host_reads_in_a_bf16_update_grow_with_neither_layers_nor_micro_batches(tmp_path, supervised, monkeypatch):
-    update, reads = Recipe.update, []
+    update, reads = SupervisedRecipe.update, []
 
     def counted(*arguments):
         with models.Operations() as operations:
@@ -161,7 +161,7 @@ def test_host_reads_in_a_bf16_update_grow_with_neither_layers_nor_micro_batches(
         reads.append(operations.names.count("_local_scalar_dense"))
         return result
 
-    monkeypatch.setattr(Recipe, "update", counted)
+    monkeypatch.setattr(SupervisedRecipe, "update", counted)
     for layers, tokens in ((1, 4096), (3, 32)):
         folder = tiny.language_model(tmp_path / str(layers), num_hidden_layers=layers)
         flags = {"model_name_or_path": folder, "dtype": "bf16", "max_steps": 1, "micro_batch_tokens": tokens}

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-from dschat.step1_supervised_finetuning.main import SFT, SFTConfig
-from dschat.step2_dpo_finetuning.main import DPO, DPOConfig
-from dschat.step2_reward_model.main import RewardConfig, RewardModelling
-from dschat.step3_rlhf_finetuning.flags import RLHFConfig
-from dschat.step3_rlhf_finetuning.inputs import Inputs
+from dschat.step1_supervised_finetuning import main as sft
+from dschat.step2_dpo_finetuning import main as dpo
+from dschat.step2_reward_model import main as reward
+from dschat.step3_rlhf_finetuning import main as rlhf
 from dschat.utils.config import RunConfig
 
 RECIPES: dict[str, tuple[type[RunConfig], Any]] = {
-    "sft": (SFTConfig, SFT),
-    "reward": (RewardConfig, RewardModelling),
-    "dpo": (DPOConfig, DPO),
-    "rlhf": (RLHFConfig, Inputs),
+    "sft": sft.RECIPE,
+    "reward": reward.RECIPE,
+    "dpo": dpo.RECIPE,
+    "rlhf": rlhf.RECIPE,
 }

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dschat.compat.supervised import Encoder
 from dschat.utils.config import EOT_TOKEN, DataFlags
 from dschat.utils.data.rows import Rows, load_rows
-from dschat.utils.data.tokenizing import Encoder, Purpose
 from dschat.utils.model.files.tokenizer import Tokenizer, padding_id
 
-PURPOSES: dict[int, Purpose] = {1: "sft", 2: "reward", 3: "prompts"}
+PURPOSES = {1: "sft", 2: "reward", 3: "prompts"}
 IGNORED_LABEL = -100
 
 

@@ -60,7 +60,12 @@ LOST_NAMES = {
     "step3_rlhf_finetuning.rollouts": {"roll_out": "compat.learner:roll_out"},
     "utils.data.files": {"Rows": "utils.data.files:PlacedRows"},
     "utils.data.splits": {"parse_shares": "utils.config:parse_shares"},
+    "utils.data.tokenizing": {name: f"compat.supervised:{name}" for name in ("ANSWERS_NEEDED", "STEP_OF", "Encoder")},
     "utils.engine.passes": {"Models": "utils.engine.passes:Runnables"},
     "utils.memory.estimate": {"Table": "utils.memory.estimate:PhaseBytes"},
     "utils.runtime.run": {"Run.fit": "utils.runtime.run:Run.admit"},
+    "utils.runtime.supervised": {
+        "Recipe": "compat.supervised:Recipe",
+        "SupervisedRecipe.train": "compat.supervised:train",
+    },
 }

@@ -15,12 +15,16 @@ import torch
 from torch import Tensor
 
 from dschat.utils.config import EOT_TOKEN, SupervisedConfig
-from dschat.utils.data.tokenizing import Encoded
+from dschat.utils.data.tokenizing import Encoded, Purpose
 from dschat.utils.errors import UserError
 from dschat.utils.flags import flag
 from dschat.utils.job import ranks
 from dschat.utils.packing import Pack, sum_by_sequence
-from dschat.utils.runtime.supervised import Recipe
+from dschat.utils.runtime.run import started
+from dschat.utils.runtime.supervised import SupervisedRecipe
+
+WHOLE_TEXTS = Purpose("sft", step=1, answers=1, predicts=True)
+ANSWERS = Purpose("answers_only", step=1, answers=1, predicts=True, skips_prompt=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,12 +48,12 @@ class SFTConfig(SupervisedConfig):
         return self.eot_token if self.add_eot_token else None
 
 
-class SFT(Recipe):
+class SFT(SupervisedRecipe):
     job = "step1_model"
 
     def __init__(self, config: SFTConfig, planning: bool = False) -> None:
         super().__init__(config, planning)
-        self.purpose = "answers_only" if config.answer_only_loss else "sft"
+        self.purpose = ANSWERS if config.answer_only_loss else WHOLE_TEXTS
 
     def count(self, row: Encoded) -> int:
         return len(row.tokens) - row.start
@@ -62,6 +66,23 @@ class SFT(Recipe):
         return f"ppl: {torch.tensor(means['loss'], dtype=torch.float64).exp().item()}, loss: {means['loss']}"
 
 
+RECIPE = SFTConfig, SFT  # what --plan needs: the flags, and what turns them into a workload
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     config = SFTConfig.parse(argv)
-    SFT(config).train(whole_paths=config.sft_only_data_path)
+    recipe = SFT(config)
+    with started(config) as run:
+        held_out = recipe.set_up(run, config.sft_only_data_path)
+        for step in run.updates(recipe.updates, {"model": recipe.model}, {"data": recipe}):
+            metrics = recipe.evaluate(held_out, None, 0, "start_eval") if step == 1 else {}
+
+            rows, ends_epoch = recipe.next_rows()
+            outcome, results = recipe.update(rows)  # `measure` on each micro-batch, then one optimizer step
+            recipe.log_loss(run, results["loss"])
+
+            metrics |= results | {"epoch": recipe.epochs_done}
+            if ends_epoch or step == recipe.updates:
+                metrics |= recipe.evaluate(held_out, None, step)
+            run.record(outcome, metrics)
+        run.save_model("model", recipe.model, recipe.tokenizer)

@@ -16,14 +16,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dschat.utils.config import SupervisedConfig
-from dschat.utils.data.tokenizing import Encoded
+from dschat.utils.data.tokenizing import Encoded, Purpose
 from dschat.utils.engine.frozen import Frozen
 from dschat.utils.engine.passes import run_without_gradients
 from dschat.utils.engine.trained import Trained
 from dschat.utils.flags import flag
 from dschat.utils.job import ranks
 from dschat.utils.packing import Pack, on_device, sum_by_sequence
-from dschat.utils.runtime.supervised import Recipe
+from dschat.utils.runtime.run import started
+from dschat.utils.runtime.supervised import SupervisedRecipe
+
+PREDICTED_PAIRS = Purpose("dpo", step=2, answers=2, predicts=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +56,8 @@ def summed_logprobs(model: Trained | Frozen, rows: Sequence[Encoded]) -> Tensor:
     return sum_by_sequence(model(pack).logprobs, pack.counts).view(-1, 2)
 
 
-class DPO(Recipe):
-    purpose, job, uses_reference = "dpo", "step2_model", True
+class DPO(SupervisedRecipe):
+    purpose, job, uses_reference = PREDICTED_PAIRS, "step2_model", True
     config: DPOConfig
 
     def annotate(self, rows: list[Encoded]) -> list[tuple[Encoded, list[float]]]:
@@ -75,5 +78,23 @@ class DPO(Recipe):
         return f"chosen: {means['chosen_score']}, rejected: {means['rejected_score']}, loss: {means['loss']}"
 
 
+RECIPE = DPOConfig, DPO  # what --plan needs: the flags, and what turns them into a workload
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    DPO(DPOConfig.parse(argv)).train()
+    config = DPOConfig.parse(argv)
+    recipe = DPO(config)
+    with started(config) as run:
+        held_out = recipe.set_up(run)
+        for step in run.updates(recipe.updates, {"model": recipe.model}, {"data": recipe}):
+            metrics = recipe.evaluate(held_out, None, 0, "start_eval") if step == 1 else {}
+
+            rows, ends_epoch = recipe.next_rows()
+            outcome, results = recipe.update(rows)  # `measure` on each micro-batch, then one optimizer step
+            recipe.log_loss(run, results["loss"])
+
+            metrics |= results | {"epoch": recipe.epochs_done}
+            if ends_epoch or step == recipe.updates:
+                metrics |= recipe.evaluate(held_out, None, step)
+            run.record(outcome, metrics)
+        run.save_model("model", recipe.model, recipe.tokenizer)

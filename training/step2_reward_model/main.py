@@ -18,11 +18,14 @@ from torch import Tensor
 
 from dschat.utils import log
 from dschat.utils.config import DEFAULT_SCORE_CLIP, SupervisedConfig
-from dschat.utils.data.tokenizing import Encoded
+from dschat.utils.data.tokenizing import Encoded, Purpose
 from dschat.utils.flags import flag
 from dschat.utils.job import ranks
 from dschat.utils.packing import Pack
-from dschat.utils.runtime.supervised import Recipe
+from dschat.utils.runtime.run import started
+from dschat.utils.runtime.supervised import SupervisedRecipe
+
+SCORED_PAIRS = Purpose("reward", step=2, answers=2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +52,8 @@ def pair_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
     return -F.logsigmoid(margins).mean()
 
 
-class RewardModelling(Recipe):
-    head, purpose, job = "value", "reward", "step2_model"
+class RewardModelling(SupervisedRecipe):
+    head, purpose, job = "value", SCORED_PAIRS, "step2_model"
 
     def measure(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
         texts = [tokens for row in rows for tokens in (row.tokens, row.rejected)]
@@ -82,6 +85,25 @@ class RewardModelling(Recipe):
             )
 
 
+RECIPE = RewardConfig, RewardModelling  # what --plan needs: the flags, and what turns them into a workload
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     config = RewardConfig.parse(argv)
-    RewardModelling(config).train(eval_interval=config.eval_interval, eval_batches=config.eval_iters)
+    recipe = RewardModelling(config)
+    with started(config) as run:
+        held_out = recipe.set_up(run)
+        for step in run.updates(recipe.updates, {"model": recipe.model}, {"data": recipe}):
+            metrics = recipe.evaluate(held_out, config.eval_iters, 0, "start_eval") if step == 1 else {}
+
+            rows, ends_epoch = recipe.next_rows()
+            outcome, results = recipe.update(rows)  # `measure` on each micro-batch, then one optimizer step
+            recipe.log_loss(run, results["loss"])
+
+            metrics |= results | {"epoch": recipe.epochs_done}
+            if ends_epoch or step == recipe.updates or (config.eval_interval and step % config.eval_interval == 0):
+                metrics |= recipe.evaluate(held_out, config.eval_iters, step)
+            if step == recipe.updates:
+                recipe.conclude(metrics)
+            run.record(outcome, metrics)
+        run.save_model("model", recipe.model, recipe.tokenizer)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dschat.utils.data.blocks import load_blocks
 from dschat.utils.data.rows import load_rows
 from dschat.utils.data.splits import RowOrder
-from dschat.utils.data.tokenizing import Encoded, Encoder
+from dschat.utils.data.tokenizing import Encoded, Purpose, RowEncoder
 from dschat.utils.errors import UserError
 from dschat.utils.job import ranks
 from dschat.utils.runtime.run import Run
@@ -13,11 +13,13 @@ from dschat.utils.runtime.run import Run
 from .flags import RLHFConfig
 from .inputs import Inputs
 
+PROMPTS = Purpose("prompts", step=3, answers=0)
+
 
 class Prompts:
     def __init__(self, run: Run, config: RLHFConfig, inputs: Inputs) -> None:
         tokenizer, keep_columns = inputs.tokenizer, bool(config.reward_function)
-        encoder = Encoder(tokenizer, "prompts", config.max_prompt_seq_len, config.split_special_tokens, keep_columns)
+        encoder = RowEncoder(tokenizer, PROMPTS, config.max_prompt_seq_len, config.split_special_tokens, keep_columns)
         self.train, self.held_out = load_rows(config, encoder, inputs.record["prompt_template"])
         self.order = RowOrder(len(self.train), config.seed)
         if config.eval_steps and not len(self.held_out):

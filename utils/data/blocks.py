@@ -1,4 +1,4 @@
-"""Plain text cut into blocks of equal length, for step 3's unsupervised loss."""
+"""Plain text cut into blocks of equal length, for an unsupervised loss."""
 
 from collections.abc import Iterator
 
@@ -10,9 +10,11 @@ from dschat.utils.data.files import TABLE_SUFFIXES
 from dschat.utils.data.rows import Part, Rows
 from dschat.utils.data.sources import find_tables, training_split
 from dschat.utils.data.token_cache import batches_of, cached, content_key
-from dschat.utils.data.tokenizing import Encoded, Encoder
+from dschat.utils.data.tokenizing import Encoded, Purpose, RowEncoder
 from dschat.utils.errors import UserError
 from dschat.utils.model.files.tokenizer import Tokenizer
+
+BLOCKS = Purpose("sft", step=1, answers=1, predicts=True)  # only its key counts, which stored checkpoints hold
 
 
 def load_blocks(name: str, config_name: str | None, flags: DataFlags, tokenizer: Tokenizer, length: int) -> Rows:
@@ -37,7 +39,7 @@ def load_blocks(name: str, config_name: str | None, flags: DataFlags, tokenizer:
                 yield [Encoded(tokens[start : start + length], start=1) for start in range(0, whole, length)]
             tokens = tokens[whole:]
 
-    key = content_key(["blocks", Encoder(tokenizer, "sft", length).identity()], texts())
+    key = content_key(["blocks", RowEncoder(tokenizer, BLOCKS, length).identity()], texts())
     table = cached(flags.data_output_path, key, blocks)
     if not len(table):
         raise UserError(f"--unsupervised_dataset_name {name} is shorter than one block of {length} tokens.")

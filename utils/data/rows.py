@@ -12,7 +12,7 @@ from dschat.utils.config import DataFlags, parse_shares
 from dschat.utils.data.sources import Examples, SourceReader
 from dschat.utils.data.splits import shuffled, split_rows
 from dschat.utils.data.token_cache import batches_of, cached, content_key
-from dschat.utils.data.tokenizing import ANSWERS_NEEDED, DROPPED, STEP_OF, Encoded, Encoder, Note
+from dschat.utils.data.tokenizing import DROPPED, Encoded, Note, RowEncoder
 from dschat.utils.errors import UserError
 from dschat.utils.job import watchdog
 from dschat.utils.model.files.tokenizer import decode
@@ -58,7 +58,7 @@ class Rows:
         return xxhash.xxh3_128_hexdigest(b"".join(part.key.encode() + part.rows.tobytes() for part in self.parts))
 
 
-def _tokenized(examples: Examples, encoder: Encoder, folder: str) -> Part:
+def _tokenized(examples: Examples, encoder: RowEncoder, folder: str) -> Part:
     texts = ((place, [*encoder.texts(one), encoder.columns(one), str(one.is_chat)]) for place, one in examples())
     key = content_key(encoder.identity(), texts)
     table = cached(folder, key, lambda: map(encoder.encode, batches_of(example for _, example in examples())))
@@ -66,12 +66,12 @@ def _tokenized(examples: Examples, encoder: Encoder, folder: str) -> Part:
 
 
 def load_rows(
-    flags: DataFlags, encoder: Encoder, template: str | None, whole_paths: Sequence[str] = ()
+    flags: DataFlags, encoder: RowEncoder, template: str | None, whole_paths: Sequence[str] = ()
 ) -> tuple[Rows, Rows]:
     """Training and evaluation rows. `whole_paths` are not shared with the other steps."""
     watchdog.enter("preparing data")
-    reader = SourceReader(flags, encoder.tokenizer, template, ANSWERS_NEEDED[encoder.purpose])
-    step, shares = STEP_OF[encoder.purpose], parse_shares(flags.data_split)
+    reader = SourceReader(flags, encoder.tokenizer, template, encoder.purpose.answers)
+    step, shares = encoder.purpose.step, parse_shares(flags.data_split)
     train: list[Part] = []
     held_out = [_tokenized(reader.open(name).train, encoder, flags.data_output_path) for name in flags.eval_data_path]
     read = 0
@@ -97,8 +97,8 @@ def load_rows(
     return rows, Rows(held_out, flags.seed)
 
 
-def _report(rows: Rows, notes: np.ndarray, read: int, flags: DataFlags, encoder: Encoder) -> None:
-    step, is_prompts = STEP_OF[encoder.purpose], encoder.purpose == "prompts"
+def _report(rows: Rows, notes: np.ndarray, read: int, flags: DataFlags, encoder: RowEncoder) -> None:
+    step, is_prompts = encoder.purpose.step, not encoder.purpose.answers
     limit = f"--{'max_prompt_seq_len' if is_prompts else 'max_seq_len'} {encoder.max_tokens}"
     meanings = {
         Note.EMPTY_PROMPT: "dropped for an empty prompt",

@@ -3,14 +3,21 @@
 import enum
 import json
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from dschat.utils.data.columns import Example
 from dschat.utils.model.files.tokenizer import Tokenizer, keep_end, without_closing_eos
 
-Purpose = Literal["sft", "answers_only", "reward", "dpo", "prompts"]
-ANSWERS_NEEDED: dict[Purpose, int] = {"sft": 1, "answers_only": 1, "reward": 2, "dpo": 2, "prompts": 0}
-STEP_OF: dict[Purpose, int] = {"sft": 1, "answers_only": 1, "reward": 2, "dpo": 2, "prompts": 3}
+
+@dataclass(frozen=True)
+class Purpose:
+    """What a recipe wants of a row."""
+
+    key: str  # of the cache, by which checkpoints know their data, so it must never change
+    step: int  # whose share of --data_split it gets
+    answers: int  # 0 for the prompt alone, 2 for a pair
+    predicts: bool = False  # tokens, through an EOS; otherwise a text is read before any closing EOS
+    skips_prompt: bool = False
 
 
 class Note(enum.IntFlag):
@@ -45,7 +52,7 @@ def common_prefix(first: list[int], second: list[int]) -> int:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class RowEncoder:
     tokenizer: Tokenizer
     purpose: Purpose
     max_tokens: int
@@ -60,10 +67,10 @@ class Encoder:
         else:
             rules = [type(tokenizer).__name__, sorted(tokenizer.get_vocab().items())]
         probe = tokenizer("a b")["input_ids"]
-        return [rules, probe, tokenizer.eos_token_id, self.purpose, self.max_tokens, self.split_special_tokens]
+        return [rules, probe, tokenizer.eos_token_id, self.purpose.key, self.max_tokens, self.split_special_tokens]
 
     def texts(self, example: Example) -> list[str | None]:
-        return [example.prompt, example.chosen, example.rejected][: 1 + ANSWERS_NEEDED[self.purpose]]
+        return [example.prompt, example.chosen, example.rejected][: 1 + self.purpose.answers]
 
     def columns(self, example: Example) -> str:
         return json.dumps(example.columns, default=str) if self.keep_columns else "{}"
@@ -93,17 +100,17 @@ class Encoder:
         has_marker = not example.is_chat and any(m in text for text in self.texts(example) if text for m in markers)
         notes = Note.HAS_MARKER * has_marker
         prompt, *answers = (without_closing_eos(self.tokenizer, sequence) for sequence in ids)
-        if self.purpose == "prompts":
+        if not self.purpose.answers:
             return self._prompt(example, ids[0], notes)
-        if self.purpose != "reward":  # a reward model is read before any closing EOS
+        if self.purpose.predicts:
             answers = [[*answer, self.tokenizer.eos_token_id] for answer in answers]
         notes |= Note.CUT * any(len(answer) > self.max_tokens for answer in answers)
         answers = [answer[: self.max_tokens] for answer in answers]
         if len(answers) == 2:
             if answers[0] == answers[1]:
                 return Encoded(notes=Note.IDENTICAL_PAIR)
-            return Encoded(answers[0], answers[1], max(common_prefix(*answers), self.purpose == "dpo"), notes=notes)
-        start = max(1, common_prefix(prompt, answers[0])) if self.purpose == "answers_only" else 1
+            return Encoded(answers[0], answers[1], max(common_prefix(*answers), self.purpose.predicts), notes=notes)
+        start = max(1, common_prefix(prompt, answers[0])) if self.purpose.skips_prompt else 1
         return (
             Encoded(answers[0], start=start, notes=notes)
             if start < len(answers[0])

@@ -1,4 +1,4 @@
-"""The one loop of the steps that train a single model on fixed text: SFT, reward models and DPO."""
+"""The parts of a loop that trains one model on fixed text. The loop itself is in each recipe's main.py."""
 
 import math
 import time
@@ -16,7 +16,7 @@ from dschat.utils.config import SupervisedConfig
 from dschat.utils.data.rows import Rows, load_rows
 from dschat.utils.data.sources import prompt_record
 from dschat.utils.data.splits import RowOrder
-from dschat.utils.data.tokenizing import Encoded, Encoder, Purpose
+from dschat.utils.data.tokenizing import Encoded, Purpose, RowEncoder
 from dschat.utils.engine import passes
 from dschat.utils.engine.building import Builder
 from dschat.utils.engine.frozen import Frozen
@@ -26,10 +26,10 @@ from dschat.utils.memory.workload import Workload
 from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.files.tokenizer import add_token, choose_eos, find_unless_planning, vocabulary_size
 from dschat.utils.model.spec import Head, ModelSpec
-from dschat.utils.runtime.run import Run, started
+from dschat.utils.runtime.run import Run
 
 
-class Recipe(ABC):
+class SupervisedRecipe(ABC):
     """A step says what it measures on a row; the rest is shared. Making one reads configs and the tokenizer only."""
 
     head: ClassVar[Head] = "language"
@@ -78,7 +78,7 @@ class Recipe(ABC):
         if self.uses_reference:
             models["reference"] = spec.as_reference(getattr(config, "offload_reference_model", False))
         items = config.per_device_train_batch_size * config.gradient_accumulation_steps
-        return Workload(models, {"model": ""}, items, config.max_seq_len, 2 if self.purpose in ("reward", "dpo") else 1)
+        return Workload(models, {"model": ""}, items, config.max_seq_len, self.purpose.answers)
 
     def state(self) -> dict[str, Any]:
         return {"position": self.position}
@@ -86,41 +86,38 @@ class Recipe(ABC):
     def load_state(self, state: dict[str, Any]) -> None:
         self.position = state["position"]
 
-    def train(self, whole_paths: Sequence[str] = (), eval_interval: int = 0, eval_batches: int | None = None) -> None:
-        """Evaluates before the first update, after each epoch and at the end, and every `eval_interval` updates."""
+    def set_up(self, run: Run, whole_paths: Sequence[str] = ()) -> Rows:
+        """Plans the run, reads the data and builds the models. Returns the evaluation rows."""
         config = self.config
-        with started(config) as run:
-            workload = self.workload(config)
-            self.chunks = run.admit(workload, self.workload)
-            encoder = Encoder(self.tokenizer, self.purpose, config.max_seq_len, config.split_special_tokens)
-            data, held_out = load_rows(config, encoder, self.record["prompt_template"], whole_paths)
-            run.know_data("the data in --data_path", data.digest)
-            batch, order = workload.items * ranks.count(), RowOrder(len(data), config.seed)
-            total = config.max_steps or math.ceil(len(data) * config.num_train_epochs / batch)
-            limit = math.inf if config.max_steps else len(data) * config.num_train_epochs
-            log.say(f"The run has {total} updates.")
-            if not len(held_out):
-                log.warn("There are no evaluation rows, so the run is not evaluated. Name some with --eval_data_path.")
+        workload = self.workload(config)
+        self.chunks = run.admit(workload, self.workload)
+        encoder = RowEncoder(self.tokenizer, self.purpose, config.max_seq_len, config.split_special_tokens)
+        self._data, held_out = load_rows(config, encoder, self.record["prompt_template"], whole_paths)
+        run.know_data("the data in --data_path", self._data.digest)
+        self._batch, self._order = workload.items * ranks.count(), RowOrder(len(self._data), config.seed)
+        self._end = math.inf if config.max_steps else len(self._data) * config.num_train_epochs
+        self.updates = config.max_steps or math.ceil(self._end / self._batch)
+        log.say(f"The run has {self.updates} updates.")
+        if not len(held_out):
+            log.warn("There are no evaluation rows, so the run is not evaluated. Name some with --eval_data_path.")
 
-            build = Builder(config, self.chunks, total)
-            if self.uses_reference:
-                self.model, self.reference = build.trained_with_reference(workload.main, workload.models["reference"])
-            else:
-                self.model = build.trained(workload.main)
+        build = Builder(config, self.chunks, self.updates)
+        if self.uses_reference:
+            self.model, self.reference = build.trained_with_reference(workload.main, workload.models["reference"])
+        else:
+            self.model = build.trained(workload.main)
+        return held_out
 
-            for step in run.updates(total, {"model": self.model}, {"data": self}):
-                metrics = self.evaluate(held_out, eval_batches, 0, "start_eval") if step == 1 else {}
-                first, self.position = self.position, int(min(self.position + batch, limit))
-                outcome, results = self.update([data[order[position]] for position in range(first, self.position)])
-                metrics |= results | {"epoch": self.position / len(data)}
-                self._log(run, metrics["loss"], first // len(data))
-                ends_epoch = self.position // len(data) > first // len(data)
-                if ends_epoch or step == total or (eval_interval and step % eval_interval == 0):
-                    metrics |= self.evaluate(held_out, eval_batches, step)
-                if step == total:
-                    self.conclude(metrics)
-                run.record(outcome, metrics)
-            run.save_model("model", self.model, self.tokenizer)
+    def next_rows(self) -> tuple[list[Encoded], bool]:
+        """The next update's rows, over all ranks, and whether they end an epoch."""
+        first, self.position = self.position, int(min(self.position + self._batch, self._end))
+        self._epoch = first // len(self._data)
+        rows = [self._data[self._order[position]] for position in range(first, self.position)]
+        return rows, self.position // len(self._data) > self._epoch
+
+    @property
+    def epochs_done(self) -> float:
+        return self.position / len(self._data)
 
     def update(self, encoded: list[Encoded]) -> tuple[Outcome, dict[str, Any]]:
         began, rows, denominator = time.perf_counter(), self.annotate(encoded), sum(map(self.count, encoded))
@@ -146,10 +143,10 @@ class Recipe(ABC):
         }
         return outcome, means | speed | {"learning_rate": self.model.learning_rate, "grad_norm": self.model.grad_norm}
 
-    def _log(self, run: Run, loss: float, epoch: int) -> None:
+    def log_loss(self, run: Run, loss: float) -> None:
         run.records.add_engine_scalars(self.job, loss, self.model.learning_rate, self.position)
         if self.config.print_loss:
-            log.say(f"Epoch: {epoch}, Step: {run.step - 1}, Rank: 0, loss = {loss}")
+            log.say(f"Epoch: {self._epoch}, Step: {run.step - 1}, Rank: 0, loss = {loss}")
 
     def evaluate(self, held_out: Rows, batches: int | None, step: int, prefix: str = "eval") -> dict[str, float]:
         batch = self.config.per_device_eval_batch_size * ranks.count()
