@@ -34,7 +34,7 @@ def parts(scratch: str, tiny: bool) -> list[Part]:
     return [
         Part("kernels", 70, [*tests, *together, "-k", TWINS]),
         Part("P", 105, [*ours, "P"]),
-        Part("plan", 65, ["scripts/check_plan.py", *sizes, "--only", "^A$"]),
+        Part("plan", 65, ["scripts/check_plan.py", *sizes, "--only", "^Polyglot$"]),
         Part("captures", 20, [*tests, "-k", CAPTURES]),
         Part("L", 55, [*ours, "L"]),
         Part("M", 70, [*ours, "M"]),

@@ -30,18 +30,18 @@ PPO = (
     "--per_device_training_batch_size {2}"
 )
 TEXT = "--max_seq_len {0} --per_device_train_batch_size {1}"
-CASE_A = f"{PPO.format(256, 256, 8)} --gradient_accumulation_steps 16 --actor_lora_dim 128"
+POLYGLOT = f"{PPO.format(256, 256, 8)} --gradient_accumulation_steps 16 --actor_lora_dim 128"
 # Name: command, ranks, actor, reward model, flags.
 GPU_SETTINGS = {
-    "A": ("rlhf", 1, "EleutherAI/polyglot-ko-5.8b", "gpt2-medium", f"{CASE_A} --gpu_memory_gib 79"),
-    "A in 24 GiB": (
+    "Polyglot": ("rlhf", 1, "EleutherAI/polyglot-ko-5.8b", "gpt2-medium", f"{POLYGLOT} --gpu_memory_gib 79"),
+    "Polyglot in 24 GiB": (
         "rlhf",
         1,
         "EleutherAI/polyglot-ko-5.8b",
         "gpt2-medium",
-        f"{CASE_A} --only_optimize_lora --gpu_memory_gib 24",
+        f"{POLYGLOT} --only_optimize_lora --gpu_memory_gib 24",
     ),
-    "L": ("rlhf", 1, "facebook/opt-1.3b", "facebook/opt-350m", f"{PPO.format(1024, 1024, 32)} --gpu_memory_gib 79"),
+    "OPT": ("rlhf", 1, "facebook/opt-1.3b", "facebook/opt-350m", f"{PPO.format(1024, 1024, 32)} --gpu_memory_gib 79"),
     "StarCoder": (
         "rlhf",
         1,

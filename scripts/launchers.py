@@ -3,6 +3,8 @@
 import subprocess
 from pathlib import Path
 
+from dschat.cli import COMMANDS
+
 ROOT = Path(__file__).resolve().parents[1]
 HEADER = "# Planned peak:"
 
@@ -20,5 +22,7 @@ def tuned_launchers() -> list[Path]:
 
 
 def plan_arguments(launcher: Path) -> list[str]:
-    command = command_of(launcher, dry_run=True)
-    return command[command.index("plan") + 1 :]
+    """Of `dschat plan`."""
+    command, folder = command_of(launcher, dry_run=True), launcher.relative_to(ROOT).parts[1]
+    step = next(name for name, (module, _) in COMMANDS.items() if module == f"{folder}.main")
+    return [step, *command[command.index("--plan") + 1 :]]

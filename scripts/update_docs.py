@@ -11,6 +11,7 @@ from launchers import HEADER, ROOT, plan_arguments, tuned_launchers
 
 from dschat.recipes import RECIPES
 from dschat.tools.plan import plan_for
+from dschat.utils.flags import Topic
 from dschat.utils.memory.machine import GIB
 from dschat.utils.memory.plan import Plan
 
@@ -23,17 +24,17 @@ def _flag_row(action: argparse.Action) -> str:
 
 
 def flag_reference() -> str:
-    rows = {
-        name: [_flag_row(action) for action in config.parser()._actions[1:]] for name, (config, _) in RECIPES.items()
-    }
-    page, listed = ["# Flags\n\nGenerated from the parsers by `python scripts/update_docs.py`."], set[str]()
-    groups = {"Every step": list(rows), "sft, reward and dpo": ["sft", "reward", "dpo"]} | {
-        name: [name] for name in rows
-    }
-    for title, commands in groups.items():
-        own = [row for row in rows[commands[0]] if row not in listed and all(row in rows[name] for name in commands)]
-        listed |= set(own) if len(commands) > 1 else set()
-        page.append("\n".join([f"## {title}\n", "| Flag | Meaning |", "|---|---|", *own]))
+    """By topic. A flag that several steps share, with the same meaning and default, has one row."""
+    steps_by_row: dict[str, dict[str, list[str]]] = {topic.value: {} for topic in Topic}
+    for step, (config, _) in RECIPES.items():
+        for group in config.parser()._action_groups:
+            for action in group._group_actions if group.title in steps_by_row else []:
+                steps_by_row[group.title].setdefault(_flag_row(action), []).append(step)
+    page = ["# Flags\n\nGenerated from the parsers by `python scripts/update_docs.py`."]
+    for topic, rows in steps_by_row.items():
+        lines = [f"{row} {'all' if len(steps) == len(RECIPES) else ', '.join(steps)} |" for row, steps in rows.items()]
+        if lines:
+            page.append("\n".join([f"## {topic}\n", "| Flag | Meaning | Steps |", "|---|---|---|", *lines]))
     return "\n\n".join(page) + "\n"
 
 
@@ -72,7 +73,7 @@ def main() -> None:
         plan = plan_for(plan_arguments(launcher))
         launcher.write_text(re.sub(f"{HEADER}.*", header(plan), launcher.read_text()))
         rows.append(_launcher_row(launcher, plan))
-    page, marks = ROOT / "docs/memory.md", ("<!-- launchers -->", "<!-- /launchers -->")
+    page, marks = ROOT / "docs/launchers.md", ("<!-- launchers -->", "<!-- /launchers -->")
     page.write_text(
         re.sub(".*".join(marks), "\n\n".join([marks[0], "\n".join(rows), marks[1]]), page.read_text(), flags=re.DOTALL)
     )

@@ -1,6 +1,8 @@
 import os
+import re
 import shutil
 import sys
+from contextlib import nullcontext
 
 import pytest
 import tiny
@@ -9,7 +11,7 @@ from update_docs import flag_reference
 
 from dschat.recipes import RECIPES
 from dschat.tools import pipeline
-from dschat.utils.errors import UserError
+from dschat.utils.errors import RunError, UserError
 
 COMMANDS = {"step1": "sft", "step2_reward": "reward", "step2_dpo": "dpo", "step3": "rlhf"}
 FLAGS, SCRIPTS = tiny.fixture_json("flags.json"), tiny.fixture_json("launchers.json")["scripts"]
@@ -93,6 +95,29 @@ def test_sweeps_make_the_originals_runs_and_kill_nothing(tmp_path, script):
 def test_mistakes_in_flags_say_what_to_do(arguments, message):
     with pytest.raises(UserError, match=message):
         parse("sft", *arguments)
+
+
+@pytest.mark.parametrize("command", RECIPES)
+def test_help_has_every_flag_under_a_topic_and_those_with_no_effect_last(command):
+    text = RECIPES[command][0].parser().format_help()
+    *topics, last = re.split(r"(?m)^(?=\S.*:$)", text)
+    assert len(topics) > 8 and "recipe's own" not in text and "--data_path" in topics[3]
+    assert last.count("\n  --") == last.count("No effect: ") == text.count("No effect: ") > 0
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("""echo 'Stopped by a prompt that says so'; echo '{"ended": "finished"}' > $2""", None),
+        ("""(sleep 0.3; echo '{"ended": "stopped"}' > $2) &""", SystemExit),  # ranks that outlive their launcher
+        ("exit 0", RunError),  # with no word of having finished, and a stale file that says so
+    ],
+)
+def test_driver_goes_by_a_steps_status_and_not_by_its_log(tmp_path, monkeypatch, script, expected):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    (tmp_path / "status.json").write_text('{"ended": "finished"}')
+    with pytest.raises(expected) if expected else nullcontext():
+        pipeline.run_job(pipeline.Job(1, ["bash", "-c", script, "launcher"], tmp_path), tiny.fresh_environment())
 
 
 def test_flag_reference_is_current():

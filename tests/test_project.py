@@ -37,25 +37,52 @@ def test_a_wheel_installs_one_name_and_runs_the_demo_outside_the_checkout(tmp_pa
     )
 
 
-def test_the_docs_example_edits_a_copy_of_step_3_and_nothing_else(tmp_path, rlhf):
+def test_the_manuals_edits_work_in_a_copy_of_step_3_through_its_launcher_on_a_terminal(tmp_path, rlhf):
     """In another checkout, which is not the installed one."""
     for name in ("training", "utils"):
-        shutil.copytree(tiny.ROOT / name, tmp_path / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(tiny.ROOT / name, tmp_path / name, symlinks=True)
     for name in ("dschat.py", "requirements.txt"):
         shutil.copy(tiny.ROOT / name, tmp_path)
     copy = shutil.copytree(tmp_path / "training/step3_rlhf_finetuning", tmp_path / "training/my-step3")
-    edits = re.findall(r"```diff\n--- (\S+)\n (.*)\n((?:\+.*\n)+)", (tiny.ROOT / "docs/architecture.md").read_text())
-    assert len(edits) == 3
-    for name, anchor, added in edits:
-        text = (copy / name).read_text()
-        assert text.count(anchor) == 1
-        (copy / name).write_text(text.replace(f"{anchor}\n", f"{anchor}\n" + re.sub(r"(?m)^\+", "", added)))
-    flags = rlhf | {"max_steps": 1, "lam": 1}
-    edited = tiny.argv(**flags, length_penalty=100, entropy_bonus=1000, output_dir=tmp_path / "edited")
-    result = tiny.shell("deepspeed", f"--master_port={tiny.free_port()}", "main.py", *edited, cwd=copy)
-    assert result.returncode == 0, result.stderr
-    (row,) = tiny.metrics(tmp_path / "edited")
-    assert row["critic_loss"] > 1e5 and row["actor_loss"] < -1000
+    sections = [part for part in (tiny.ROOT / "docs/editing.md").read_text().split("\n## ") if "```diff" in part]
+    assert len(sections) == 3
+    for section in sections:
+        edits = re.findall(r"```diff\n--- (\w+\.py)\n (.*)\n((?:\+.*\n)+)", section)
+        assert 0 < sum(added.count("\n") for _, _, added in edits) <= 10
+        for name, anchor, added in edits:
+            text = (copy / name).read_text()
+            assert text.count(f"{anchor}\n") == 1
+            (copy / name).write_text(text.replace(f"{anchor}\n", f"{anchor}\n" + re.sub(r"(?m)^\+", "", added)))
+
+    out, launcher = tmp_path / "edited", copy / "training_scripts/any_model/single_gpu/run.sh"
+    launcher.write_text(launcher.read_text().replace("--num_gpus 1", f"--num_gpus 1 --master_port {tiny.free_port()}"))
+    flags = tiny.argv(**rlhf, lam=1, length_penalty=100, entropy_bonus=1000, max_grad_norm=0)
+    command = ["bash", launcher, "actor", "critic", "", "", out, *flags]
+    planned = tiny.shell(*command, cwd=copy, DRY_RUN="1")
+    assert planned.returncode == 0 and "It fits" in planned.stdout, planned.stderr
+    status, screen = tiny.on_terminal(*command, cwd=copy)
+    assert status == 0, screen
+
+    first, second = tiny.metrics(out)
+    assert first["reward/length"] == first["answer_len"] and first["critic_loss"] > 1e5
+    assert first["entropy_loss"] == pytest.approx(-1000 * first["entropy"]) and 0.5 < first["unsure_share"] <= 1
+    assert len(re.findall(r"Update \d/2  reward -[\d.]{3,5} .*kl .* [\d.]+ s", screen)) == 2 and "Epoch: " not in screen
+    assert f"Average reward score: {second['reward']} | EMA" in (out / "training.log").read_text()
+    tiny.run("report", out)
+    for name in ("entropy_loss", "unsure_share", "reward/length"):
+        assert f'<img alt="{name}"' in (out / "report.html").read_text()
+
+
+def test_a_terminal_gets_one_rounded_line_an_update_and_a_pipe_the_originals_lines(supervised, capsys, monkeypatch):
+    tiny.run("sft", **supervised, print_loss=True)
+    out = capsys.readouterr().out
+    assert len(re.findall(r"(?m)^Epoch: 0, Step: \d, Rank: 0, loss = \d\.\d{6}", out)) == 2 and "Update 1" not in out
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    tiny.run("sft", **supervised, print_loss=True)
+    out = capsys.readouterr().out
+    assert (
+        len(re.findall(r"(?m)^Update \d/2  loss \d\.\d{1,3} +grad_norm \S+ +\S+ s$", out)) == 2 and "Epoch" not in out
+    )
 
 
 def test_a_mistake_exits_2_with_no_traceback_and_score_prints_only_numbers(reward):

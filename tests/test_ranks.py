@@ -304,7 +304,8 @@ def test_one_ranks_error_ends_the_job_promptly_and_comes_last(tmp_path, rlhf, fu
         "--master_port",
         tiny.free_port(),
     ]
-    result = tiny.shell(*launcher, MAIN, *tiny.argv(**rlhf, reward_function=function(body)))
+    result = tiny.shell(*launcher, MAIN, *tiny.argv(**rlhf, reward_function=function(body), status_file=tmp_path / "s"))
+    assert "only here" in json.loads((tmp_path / "s").read_text())["message"]
     assert result.returncode == 2 and time.time() - (tmp_path / "failed").stat().st_mtime < 25
     assert "Traceback" not in result.stderr and re.search(r"KeyError: 'only here'.*\[rank 1\]$", result.stderr.strip())
 

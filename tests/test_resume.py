@@ -131,7 +131,12 @@ def test_a_signal_saves_and_exits_even_when_the_log_pipe_has_closed(
         "deepspeed": ["deepspeed", port],
         "torchrun": ["torchrun", "--nproc_per_node=2", port],
     }[launcher]
-    flags = supervised | {"max_steps": 10**6, "print_loss": True, "output_dir": tmp_path}
+    flags = supervised | {
+        "max_steps": 10**6,
+        "print_loss": True,
+        "output_dir": tmp_path,
+        "status_file": tmp_path / "status",
+    }
     process = started(
         [*prefix, SFT, *tiny.argv(**flags)], tmp_path, 2, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
@@ -142,9 +147,10 @@ def test_a_signal_saves_and_exits_even_when_the_log_pipe_has_closed(
         (os.killpg if whole_group else os.kill)(process.pid, number)
         assert process.wait(60) != 0
         deadline = time.monotonic() + 30
-        while not steps_saved(tmp_path) and time.monotonic() < deadline:
+        while not (tmp_path / "status").exists() and time.monotonic() < deadline:
             time.sleep(0.1)
         assert steps_saved(tmp_path) == tiny.metrics(tmp_path, "step")[-1:]
+        assert json.loads((tmp_path / "status").read_text())["ended"] == "stopped"
     finally:
         subprocess.run(["pkill", "-9", "-s", str(process.pid)])
 

@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -144,6 +145,18 @@ def fresh_environment(**extra):
 def shell(*command, cwd=ROOT, timeout=1200, stdin=None, **environment):
     options = {"cwd": cwd, "env": fresh_environment(**environment), "input": stdin, "timeout": timeout}
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+
+
+def on_terminal(*command, cwd=ROOT):
+    """The exit status, and what a terminal would have shown."""
+    screen, terminal = os.openpty()
+    options = {"cwd": cwd, "env": fresh_environment(), "stdout": terminal, "stderr": terminal}
+    process, shown = subprocess.Popen(list(map(str, command)), **options), b""
+    os.close(terminal)
+    with open(screen, "rb", buffering=0) as stream, suppress(OSError):  # raised once the last writer has gone
+        while piece := stream.read(4096):
+            shown += piece
+    return process.wait(), shown.decode()
 
 
 def free_port():

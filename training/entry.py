@@ -12,6 +12,8 @@ from typing import Any, NoReturn, TextIO
 
 import dschat
 from dschat.utils.errors import ERROR_PREFIX, RunError
+from dschat.utils.flags import Parser
+from dschat.utils.job import ending
 from dschat.utils.packages import require_dependencies
 
 
@@ -38,7 +40,14 @@ class ClosablePipe:
         return getattr(self._stream, name)
 
 
-def run_module(name: str, argv: Sequence[str]) -> NoReturn:
+def _status_file(argv: Sequence[str]) -> str | None:
+    """Read ahead of the other flags, so that a mistake in them is reported too."""
+    parser = Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--status_file")
+    return parser.parse_known_args(argv)[0].status_file
+
+
+def run_module(name: str, argv: Sequence[str], **options: Any) -> NoReturn:
     """Runs a module's `main(argv)`, and exits with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the log quotes the data, whatever the locale
@@ -47,10 +56,12 @@ def run_module(name: str, argv: Sequence[str]) -> NoReturn:
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     try:
+        ending.report_to(_status_file(argv))
         require_dependencies()
-        status = importlib.import_module(name).main(argv)
+        status = importlib.import_module(name).main(argv, **options)
         if ranks := sys.modules.get("dschat.utils.job.ranks"):
             ranks.leave_job()
+        ending.report("failed" if status else "finished")
         sys.exit(status)
     except RunError as error:
         status, message = error.exit_status, f"{ERROR_PREFIX}{error}"
@@ -60,13 +71,17 @@ def run_module(name: str, argv: Sequence[str]) -> NoReturn:
         status, message = 1, f"{traceback.format_exc()}{ERROR_PREFIX}{type(error).__name__}: {error}"
     if watchdog := sys.modules.get("dschat.utils.job.watchdog"):
         watchdog.end_job_if_shared(message, status)
+    ending.report("failed", message)
     sys.stdout.flush()
     print(message, file=sys.stderr)
     sys.exit(status)
 
 
 def run_script(file: str) -> NoReturn:
-    """Runs a recipe's script as a module of its own folder, so that a copied folder uses its own files."""
+    """Runs a recipe's script as a module of its own folder, so that a copied folder uses its own files.
+
+    With --plan as its first argument, it prints the plan for the flags that follow, and trains nothing.
+    """
     script = Path(file).resolve()
     if script.parent.parent == Path(dschat.__path__[0]).resolve() and script.parent.name.isidentifier():
         package = f"dschat.{script.parent.name}"
@@ -74,4 +89,6 @@ def run_script(file: str) -> NoReturn:
         package = "dschat_recipe"
         sys.modules[package] = ModuleType(package)
         sys.modules[package].__path__ = [str(script.parent)]
+    if sys.argv[1:2] == ["--plan"]:
+        run_module("dschat.tools.plan", sys.argv[2:], script=f"{package}.{script.stem}")
     run_module(f"{package}.{script.stem}", sys.argv[1:])

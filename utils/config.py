@@ -3,10 +3,10 @@
 import codecs
 import math
 from dataclasses import MISSING, dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from dschat.utils.errors import UserError
-from dschat.utils.flags import Flags, flag
+from dschat.utils.flags import Flags, Topic, flag
 
 ZeroStage = Literal[0, 1, 2, 3]
 Scheduler = Literal["linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup"]
@@ -30,6 +30,7 @@ def parse_shares(text: str) -> list[float]:
 
 @dataclass(frozen=True, kw_only=True)
 class DataFlags(Flags):
+    _data = Topic.DATA
     data_path: tuple[str, ...] = flag(("Dahoas/rm-static",), "Files, folders, hub data sets or file.py:Class[:PATH].")
     eval_data_path: tuple[str, ...] = flag((), "Evaluation data, used whole. Without it, a tenth may be held back.")
     data_split: str = flag("2,4,4", "Shares of the rows for steps 1, 2 and 3.", fixed=True)
@@ -59,17 +60,20 @@ class DataFlags(Flags):
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(DataFlags):
-    output_dir: str | None = flag(None, "Folder for the model, metrics and checkpoints.")
-    save_format: Literal["safetensors", "bin"] = flag("safetensors", "bin writes DeepSpeed-Chat's layout.")
-    save_steps: int = flag(0, "Write a resume checkpoint every so many updates.", at_least=0)
-    save_total_limit: int = flag(2, "Checkpoints to keep.", at_least=1)
-    resume: bool = flag(False, "Continue from the newest checkpoint in --output_dir, if there is one.")
-    max_runtime: float | None = flag(None, "Seconds after which the run saves a checkpoint and exits.", above=0)
-    stall_timeout: float = flag(1800.0, "Seconds without progress after which a rank ends the job.", above=0)
+    headline: ClassVar[tuple[str, ...]] = ("loss", "acc", "grad_norm")  # the metrics that a terminal shows
 
+    _models = Topic.MODELS
+    tokenizer_name_or_path: str | None = flag(None, "Tokenizer of the model, for a folder that lacks one.")
+    eos_token: str | None = flag(None, "Token that ends an answer, if the tokenizer has none or the wrong one.")
+    add_eot_token: bool = flag(False, "Add <|endoftext|> to the tokenizer, and end answers with it.", fixed=True)
+    trust_remote_code: bool = flag(False, "Run code that comes with a model.")
+
+    _batches = Topic.BATCHES
     num_train_epochs: int = flag(1, "Passes over the data.", at_least=1)
     max_steps: int | None = flag(None, "Optimizer updates; overrides --num_train_epochs.", at_least=1)
     gradient_accumulation_steps: int = flag(1, "Batches in one update.", at_least=1, fixed=True)
+
+    _optimizer = Topic.OPTIMIZER
     lr_scheduler_type: Scheduler = flag("cosine", "Learning-rate schedule, over updates.")
     num_warmup_steps: int = flag(0, "Updates of warm-up.", at_least=0)
     warmup_ratio: float | None = flag(
@@ -78,14 +82,12 @@ class RunConfig(DataFlags):
     max_grad_norm: float = flag(MAX_GRAD_NORM, "Clip each model's gradient to this norm; 0 for no clip.", at_least=0)
     adam_betas: tuple[float, ...] = flag(ADAM_BETAS, "AdamW's decay rates, for the gradient and for its square.")
 
-    tokenizer_name_or_path: str | None = flag(None, "Tokenizer of the model, for a folder that lacks one.")
-    eos_token: str | None = flag(None, "Token that ends an answer, if the tokenizer has none or the wrong one.")
-    add_eot_token: bool = flag(False, "Add <|endoftext|> to the tokenizer, and end answers with it.", fixed=True)
-    trust_remote_code: bool = flag(False, "Run code that comes with a model.")
+    _lora = Topic.LORA
     only_optimize_lora: bool = flag(False, "Freeze embeddings, norms, biases and the language head too.", fixed=True)
     lora_alpha: float = flag(1.0, "Adapters are scaled by this over their rank.", above=0, fixed=True)
     load_in_4bit: bool = flag(False, "Hold the frozen layers under LoRA in 4 bits (needs bitsandbytes).", fixed=True)
 
+    _memory = Topic.MEMORY
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag(
         "auto", "auto is bf16 on CUDA, fp16 on older cards, fp32 on CPU."
     )
@@ -100,13 +102,27 @@ class RunConfig(DataFlags):
     host_memory_gib: float | None = flag(None, "Plan for no more host RAM per node than this.", above=0)
     skip_memory_check: bool = flag(False, "Start even if the plan says that the run does not fit.")
 
+    _saving = Topic.SAVING
+    output_dir: str | None = flag(None, "Folder for the model, metrics and checkpoints.")
+    save_format: Literal["safetensors", "bin"] = flag("safetensors", "bin writes DeepSpeed-Chat's layout.")
+    save_steps: int = flag(0, "Write a resume checkpoint every so many updates.", at_least=0)
+    save_total_limit: int = flag(2, "Checkpoints to keep.", at_least=1)
+    resume: bool = flag(False, "Continue from the newest checkpoint in --output_dir, if there is one.")
+    max_runtime: float | None = flag(None, "Seconds after which the run saves a checkpoint and exits.", above=0)
+    stall_timeout: float = flag(1800.0, "Seconds without progress after which a rank ends the job.", above=0)
+
+    _logs = Topic.LOGS
     enable_tensorboard: bool = flag(False, "Write TensorBoard logs below --tensorboard_path.")
     tensorboard_path: str = flag("step2_tensorboard", "Folder for TensorBoard logs.")
     enable_wandb: bool = flag(False, "Send the metrics to Weights & Biases (needs wandb).")
 
+    _launching = Topic.LAUNCHING
+    status_file: str | None = flag(None, "Write here, as JSON, whether the run finished, stopped or failed, and why.")
     local_rank: int = flag(-1, "Set by the launcher.")
     deepspeed: bool = flag(False, "Accepted; DeepSpeed is always the engine.", old_name="deepscale")
     deepspeed_config: str | None = flag(None, "Refused; the flags make the configuration.", old_name="deepscale_config")
+
+    _no_effect = Topic.NO_EFFECT
     compute_fp32_loss: bool = flag(False, "losses are always computed in fp32.", no_effect=True)
 
     def __post_init__(self) -> None:
@@ -137,20 +153,35 @@ class RunConfig(DataFlags):
 class SupervisedConfig(RunConfig):
     """The flags of the steps that train one model on fixed text."""
 
+    _models = Topic.MODELS
     model_name_or_path: str = flag(MISSING, "Model folder, adapter folder or hub id.")
-    per_device_train_batch_size: int = flag(16, "Rows per rank in one batch.", at_least=1, fixed=True)
-    per_device_eval_batch_size: int = flag(16, "Rows per rank in one batch of evaluation.", at_least=1)
-    max_seq_len: int = flag(512, "Longer texts lose their end.", at_least=2, fixed=True)
-    learning_rate: float = flag(1e-3, "Peak rate of everything but the adapters.", at_least=0)
-    weight_decay: float = flag(0.0, "AdamW's decay, on matrices only.", at_least=0)
     dropout: float | None = flag(
         None, "Replaces the model's dropout rates.", at_least=0, at_most=1, off_switch="disable_dropout"
     )
-    zero_stage: ZeroStage = flag(0, "ZeRO stage.", fixed=True)
-    gradient_checkpointing: bool = flag(
-        False, "layers are recomputed where memory requires it; --recompute_layers forces it.", no_effect=True
-    )
+
+    _data = Topic.DATA
+    max_seq_len: int = flag(512, "Longer texts lose their end.", at_least=2, fixed=True)
+
+    _batches = Topic.BATCHES
+    per_device_train_batch_size: int = flag(16, "Rows per rank in one batch.", at_least=1, fixed=True)
+
+    _optimizer = Topic.OPTIMIZER
+    learning_rate: float = flag(1e-3, "Peak rate of everything but the adapters.", at_least=0)
+    weight_decay: float = flag(0.0, "AdamW's decay, on matrices only.", at_least=0)
+
+    _lora = Topic.LORA
     lora_dim: int = flag(0, "LoRA rank; 0 trains the whole model.", at_least=0, fixed=True)
     lora_module_name: str = flag(STOCK_SCOPE, SCOPE_HELP, fixed=True)
     lora_learning_rate: float = flag(5e-4, "Peak rate of the adapters.", at_least=0)
+
+    _memory = Topic.MEMORY
+    zero_stage: ZeroStage = flag(0, "ZeRO stage.", fixed=True)
+
+    _logs = Topic.LOGS
+    per_device_eval_batch_size: int = flag(16, "Rows per rank in one batch of evaluation.", at_least=1)
     print_loss: bool = flag(False, "Print the loss of every update.")
+
+    _no_effect = Topic.NO_EFFECT
+    gradient_checkpointing: bool = flag(
+        False, "layers are recomputed where memory requires it; --recompute_layers forces it.", no_effect=True
+    )

@@ -6,7 +6,8 @@ import math
 import types
 import typing
 from collections.abc import Sequence
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import MISSING, Field, asdict, dataclass, field, fields
+from enum import Enum
 from typing import Any, ClassVar, Literal, NoReturn, Self
 
 from dschat.utils.errors import UserError
@@ -29,6 +30,25 @@ TRAINER_FLAGS = {
     "--evaluation_strategy": "--eval_data_path",
     "--eval_strategy": "--eval_data_path",
 }
+
+
+class Topic(Enum):
+    """The headings of --help, in order. In a class of flags, `_name = Topic.NAME` heads the flags below it."""
+
+    OWN = "This recipe's own"  # those below no heading
+    MODELS = "Models"
+    DATA = "Data"
+    REWARDS = "Rewards"
+    SAMPLING = "Sampling"
+    LOSS = "Loss"
+    BATCHES = "Batches, and the length of the run"
+    OPTIMIZER = "Optimizer"
+    LORA = "LoRA"
+    MEMORY = "Speed and memory"
+    SAVING = "Saving, stopping and resuming"
+    LOGS = "Evaluation and logs"
+    LAUNCHING = "For launchers"
+    NO_EFFECT = "Accepted for DeepSpeed-Chat's sake, with no effect"
 
 
 def flag(
@@ -65,14 +85,26 @@ def _argparse_options(annotation: Any) -> dict[str, Any]:
     if origin is Literal:
         return {"type": type(arguments[0]), "choices": arguments}
     if origin is tuple:
-        return {"type": arguments[0], "nargs": "*"}
-    return {"action": "store_true"} if annotation is bool else {"type": annotation}
+        return _argparse_options(arguments[0]) | {"nargs": "*"}
+    if annotation is bool:
+        return {"action": "store_true"}
+    return {"type": annotation, "metavar": {int: "N", float: "X"}.get(annotation, "TEXT")}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
     command: ClassVar[str]
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    _topics: ClassVar[dict[str, Topic]] = {}
+
+    def __init_subclass__(cls) -> None:
+        topics, topic = dict(cls._topics), None
+        for name, value in vars(cls).items():
+            if isinstance(value, Topic):
+                topic = value
+            elif isinstance(value, Field) and topic:
+                topics[name] = topic
+        cls._topics = topics
 
     def __post_init__(self) -> None:
         for declared in fields(self):
@@ -92,9 +124,12 @@ class Flags:
 
     @classmethod
     def parser(cls) -> Parser:
-        parser = Parser(prog=f"dschat {cls.command}", description=cls.__doc__, argument_default=argparse.SUPPRESS)
+        required = "".join(f"--{f.name} TEXT " for f in fields(cls) if f.default is f.default_factory is MISSING)
+        usage = f"%(prog)s {required}[flags]"
+        parser = Parser(f"dschat {cls.command}", usage, cls.__doc__, argument_default=argparse.SUPPRESS)
+        groups = {topic: parser.add_argument_group(topic.value) for topic in Topic}
         annotations = typing.get_type_hints(cls)
-        for declared in fields(cls):
+        for declared in sorted(fields(cls), key=lambda declared: declared.default is not MISSING):
             if not (metadata := declared.metadata):
                 continue
             names = [f"--{name}" for name in (declared.name, metadata["old_name"]) if name]
@@ -103,10 +138,11 @@ class Flags:
                 parts = declared.default if isinstance(declared.default, tuple) else [declared.default]
                 help += f" Default: {' '.join(map(str, parts))}."
             options = _argparse_options(annotations[declared.name])
-            parser.add_argument(*names, required=declared.default is MISSING, help=help.replace("%", "%%"), **options)
+            group = groups[Topic.NO_EFFECT if metadata["no_effect"] else cls._topics.get(declared.name, Topic.OWN)]
+            group.add_argument(*names, required=declared.default is MISSING, help=help.replace("%", "%%"), **options)
             if switch := metadata["off_switch"]:
                 help = f"The same as --{declared.name} 0."
-                parser.add_argument(f"--{switch}", dest=declared.name, action="store_const", const=0.0, help=help)
+                group.add_argument(f"--{switch}", dest=declared.name, action="store_const", const=0.0, help=help)
         return parser
 
     @classmethod

@@ -7,12 +7,34 @@ from tqdm import tqdm
 
 warnings: list[str] = []  # kept for the run's report
 _said: set[str] = set()
+# A launcher on a terminal sets this to the log file that it copies our output to, as it hides the terminal from us.
+LOG_FILE_VARIABLE = "DSCHAT_LOG_FILE"
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def say(line: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
+    if _is_first_rank():
         tqdm.write(line, file=sys.stdout)
         sys.stdout.flush()
+
+
+def say_to_people(line: str) -> None:
+    """Only where a terminal shows the log."""
+    if sys.stdout.isatty() or os.environ.get(LOG_FILE_VARIABLE):
+        say(line)
+
+
+def say_to_scripts(lines: str) -> None:
+    """DeepSpeed-Chat's long lines, which scripts parse. They go to a file or a pipe, and never to a terminal."""
+    if not (file := os.environ.get(LOG_FILE_VARIABLE)):
+        if not sys.stdout.isatty():
+            say(lines)
+    elif _is_first_rank():
+        with open(file, "a", encoding="utf-8") as stream:
+            print(lines, file=stream)
 
 
 def say_once(line: str) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 from dschat.utils.config import EOT_TOKEN, SupervisedConfig
 from dschat.utils.data.tokenizing import Encoded, Purpose
 from dschat.utils.errors import UserError
-from dschat.utils.flags import flag
+from dschat.utils.flags import Topic, flag
 from dschat.utils.job import ranks
 from dschat.utils.packing import Pack, sum_by_sequence
 from dschat.utils.runtime.run import started
@@ -33,9 +33,16 @@ class SFTConfig(SupervisedConfig):
 
     command = "sft"
 
-    sft_only_data_path: tuple[str, ...] = flag((), "More data, which is not shared with steps 2 and 3.")
-    answer_only_loss: bool = flag(False, "Leave the prompt out of the loss.", fixed=True)
+    _models = Topic.MODELS
     eot_token: str = flag(EOT_TOKEN, "The token that --add_eot_token adds.")
+
+    _data = Topic.DATA
+    sft_only_data_path: tuple[str, ...] = flag((), "More data, which is not shared with steps 2 and 3.")
+
+    _loss = Topic.LOSS
+    answer_only_loss: bool = flag(False, "Leave the prompt out of the loss.", fixed=True)
+
+    _logs = Topic.LOGS
     tensorboard_path: str = flag("step1_tensorboard", "Folder for TensorBoard logs.")
 
     def __post_init__(self) -> None:

@@ -20,7 +20,7 @@ from dschat.utils.data.tokenizing import Encoded, Purpose
 from dschat.utils.engine.frozen import Frozen
 from dschat.utils.engine.passes import run_without_gradients
 from dschat.utils.engine.trained import Trained
-from dschat.utils.flags import flag
+from dschat.utils.flags import Topic, flag
 from dschat.utils.job import ranks
 from dschat.utils.packing import Pack, on_device, sum_by_sequence
 from dschat.utils.runtime.run import started
@@ -35,11 +35,16 @@ class DPOConfig(SupervisedConfig):
 
     command = "dpo"
 
+    _loss = Topic.LOSS
     beta: float = flag(0.1, "Higher keeps the model closer to its start.", above=0)
     label_smoothing: float = flag(
         0.0, "Share of the pairs that are taken to be the wrong way round.", at_least=0, at_most=1
     )
+
+    _memory = Topic.MEMORY
     offload_reference_model: bool = flag(False, "Keep the reference's own weights in host RAM between passes.")
+
+    _no_effect = Topic.NO_EFFECT
     num_padding_at_beginning: int = flag(1, "lengths mark the end of each text.", no_effect=True)
 
 

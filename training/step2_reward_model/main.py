@@ -19,7 +19,7 @@ from torch import Tensor
 from dschat.utils import log
 from dschat.utils.config import DEFAULT_SCORE_CLIP, SupervisedConfig
 from dschat.utils.data.tokenizing import Encoded, Purpose
-from dschat.utils.flags import flag
+from dschat.utils.flags import Topic, flag
 from dschat.utils.job import ranks
 from dschat.utils.packing import Pack
 from dschat.utils.runtime.run import started
@@ -34,9 +34,14 @@ class RewardConfig(SupervisedConfig):
 
     command = "reward"
 
+    _optimizer = Topic.OPTIMIZER
     learning_rate: float = flag(5e-5, "Peak rate of everything but the adapters.", at_least=0)
+
+    _logs = Topic.LOGS
     eval_interval: int = flag(0, "Also evaluate every so many updates.", at_least=0)
     eval_iters: int = flag(100, "Most batches in one evaluation; 0 for all.", at_least=0)
+
+    _no_effect = Topic.NO_EFFECT
     num_padding_at_beginning: int = flag(1, "lengths mark the end of each text.", no_effect=True)
 
 

@@ -108,7 +108,7 @@ class RoundLog:
         )
         rollout_s, train_s = max(sums["rollout_s"], 1e-9), sums["train_s"]
         total_s, longest = rollout_s + train_s, max(len(sample.answer) for sample in samples)
-        log.say(
+        log.say_to_scripts(
             f"Epoch: {epoch} | Step: {step} | PPO Epoch: {config.ppo_epochs} | Actor Loss: {actor_loss} | "
             f"Critic Loss: {critic_loss} | Unsupervised Loss: {text_loss}\n"
             f"End-to-End => Latency: {total_s:.2f}s, TFLOPs: {(generating + training) / total_s:.2f}, "

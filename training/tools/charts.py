@@ -17,6 +17,12 @@ CURVES = {
     "logprob_gap": "Sampler-trainer log-prob gap", "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm, before clipping",
 }  # fmt: skip
+# Any other number in metrics.jsonl gets a curve under its own name, so that a recipe's new metric needs no code here.
+UNPLOTTED = {
+    "step", "epoch", "update_s", "rollout_s", "score_s", "train_s", "samples_per_s", "tokens_per_s", "skipped_updates",
+    "peak_gpu_gib", "host_rss_gib", "reward_texts_cut", "reward_std", "clipped_share", "stopped_share", "kl_ctl",
+    "unsupervised_loss", "chosen_score", "rejected_score",
+}  # fmt: skip
 PHASES = {"rollout_s": "rollout", "score_s": "scoring", "train_s": "training"}
 STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9, "text.parse_math": False}
 
@@ -77,9 +83,17 @@ def _name_bars(axes: Axes, runs: Sequence[RunLog], unit: str) -> None:
     axes.set(xlabel=unit, ylim=(len(runs) - 0.5, -1.1))
 
 
+def _other_metrics(runs: Sequence[RunLog]) -> list[str]:
+    rows = [row for run in runs for row in run.metrics]
+    keys = {key.removeprefix("start_").removeprefix("eval_") for row in rows for key in row}
+    others = {key for row in rows for key, value in row.items() if not isinstance(value, int | float | None)}
+    return sorted(keys - others - UNPLOTTED - CURVES.keys())
+
+
 def charts(runs: Sequence[RunLog]) -> Iterator[tuple[str, str]]:
     """Each chart that has data: its title, and its picture as a data URL."""
     painters: dict[str, Any] = {title: (_curve, key) for key, title in CURVES.items()}
+    painters |= {key: (_curve, key) for key in _other_metrics(runs)}
     painters |= {"Reward against KL": (_reward_against_kl,), "Time by phase": (_time_by_phase,)}
     painters |= {"Planned and measured memory": (_memory,)}
     for title, (paint, *arguments) in painters.items():

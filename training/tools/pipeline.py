@@ -10,14 +10,14 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 from dschat.recipes import RECIPES
-from dschat.utils.errors import ERROR_PREFIX, RunError, UserError
+from dschat.utils.errors import RunError, UserError
 from dschat.utils.flags import Parser
+from dschat.utils.job.ending import read_ending
 
 RECIPES_FOLDER = Path(__file__).resolve().parents[1]
 STEPS = {
@@ -159,22 +159,26 @@ def plan_jobs(args: argparse.Namespace, extra: Sequence[str]) -> list[Job]:
 
 def run_job(job: Job, environment: dict[str, str]) -> None:
     print(f"--- Step {job.step}: {shlex.join(job.command)}", flush=True)
-    recent: deque[str] = deque(maxlen=200)
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
-    with subprocess.Popen(job.command, cwd=job.folder, env=environment, **options) as process:  # type: ignore[call-overload]
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda received, _: process.send_signal(received))
-        for line in process.stdout:
-            print(line, end="", flush=True)
-            recent.append(line)
-    ours = [line for line in recent if not re.match(r"\[\d{4}-.*\[(launch|runner)\.py", line)]
-    if any(line.startswith("Stopped by ") for line in ours):
+    status_file, is_dry = job.output / "status.json", bool(environment.get("DRY_RUN"))
+    if not is_dry:
+        status_file.unlink(missing_ok=True)
+    command = job.command if is_dry else [*job.command, "--status_file", str(status_file)]
+    # After a signal, ranks outlive their launcher while they save. The launcher's tee holds this pipe until they end.
+    ends_with_step, held = os.pipe()
+    process = subprocess.Popen(command, cwd=job.folder, env=environment, pass_fds=[held])
+    os.close(held)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda received, _: process.send_signal(received))
+    with open(ends_with_step) as pipe:
+        pipe.read()
+    exit_status = process.wait()
+    ended, message = ("finished", "") if is_dry else read_ending(status_file)
+    if ended == "stopped":
         print(f"Step {job.step} stopped early, so the later steps do not run. Repeat the command with --resume.")
-        raise SystemExit(0 if process.returncode == 0 else 1)
-    if process.returncode:
-        start = max((n for n, line in enumerate(ours) if ERROR_PREFIX in line), default=max(0, len(ours) - 10))
-        error = RunError(f"Step {job.step} failed: {''.join(ours[start:]).replace(ERROR_PREFIX, '').strip()}")
-        error.exit_status = process.returncode if process.returncode > 0 else 1
+        raise SystemExit(0 if exit_status == 0 else 1)
+    if exit_status or ended != "finished":
+        error = RunError(f"Step {job.step} failed: {message or f'it ended with status {exit_status}; see above.'}")
+        error.exit_status = exit_status if exit_status > 0 else 1
         raise error
 
 

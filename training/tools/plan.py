@@ -1,5 +1,6 @@
 """Says whether a run fits, from configs alone. Exits with 0 if it does, and 3 if not."""
 
+import importlib
 import json
 import math
 import sys
@@ -18,11 +19,12 @@ from dschat.utils.memory.sizing import advised_plan, describe_plan, verdict
 DEFAULT_GPU_GIB = 79  # what an 80 GB card offers
 
 
-def _parser() -> Parser:
+def _parser(script: str | None) -> Parser:
     usage = "%(prog)s STEP <that step's flags> --gpus N [--nodes M] --gpu_memory_gib G --host_memory_gib H [--json]"
     epilog = f"--gpu_memory_gib defaults to {DEFAULT_GPU_GIB}. Without --host_memory_gib, host RAM is not checked."
     parser = Parser(prog="dschat plan", usage=usage, description=__doc__, epilog=epilog, allow_abbrev=False)
-    parser.add_argument("step", choices=RECIPES)
+    if script is None:
+        parser.add_argument("step", choices=RECIPES)
     parser.add_argument("--gpus", type=int, default=1, help="Per node. Default: 1.")
     parser.add_argument("--nodes", type=int, default=1, help="Default: 1.")
     parser.add_argument("--cpu", action="store_true", help="Plan for --gpus ranks on CPU.")
@@ -30,11 +32,15 @@ def _parser() -> Parser:
     return parser
 
 
-def plan_for(argv: Sequence[str]) -> Plan:
-    args, flags = _parser().parse_known_args(argv)
+def plan_for(argv: Sequence[str], script: str | None = None) -> Plan:
+    """`script` is the module of a recipe's main.py, which may be a copy with flags of its own."""
+    args, flags = _parser(script).parse_known_args(argv)
     if args.gpus < 1 or args.nodes < 1:
         raise UserError("--gpus and --nodes must be at least 1.")
-    config_class, inputs_class = RECIPES[args.step]
+    recipe = getattr(importlib.import_module(script), "RECIPE", None) if script else RECIPES[args.step]
+    if recipe is None:
+        raise UserError("--plan needs a script that sets RECIPE, as each step's main.py does.")
+    config_class, inputs_class = recipe
     config = config_class.parse(flags)
     inputs = inputs_class(config, planning=True)
     gpu, host = config.gpu_memory_gib or (math.inf if args.cpu else DEFAULT_GPU_GIB), config.host_memory_gib or math.inf
@@ -44,9 +50,9 @@ def plan_for(argv: Sequence[str]) -> Plan:
     return advised_plan(config, inputs.workload(config), inputs.workload, machine)
 
 
-def main(argv: Sequence[str]) -> int:
-    args, _ = _parser().parse_known_args(argv)
+def main(argv: Sequence[str], script: str | None = None) -> int:
+    args, _ = _parser(script).parse_known_args(argv)
     with redirect_stdout(sys.stderr):
-        plan = plan_for(argv)
+        plan = plan_for(argv, script)
     print(json.dumps(plan.as_json(), indent=1) if args.json else f"{describe_plan(plan)}\n{verdict(plan)}")
     return 0 if plan.fits else DoesNotFit.exit_status

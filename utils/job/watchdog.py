@@ -12,7 +12,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from dschat.utils.errors import ERROR_PREFIX
-from dschat.utils.job import ranks
+from dschat.utils.job import ending, ranks
 
 POLL_S = 0.25
 _phase, _last_beat = "start-up", time.monotonic()
@@ -95,6 +95,7 @@ def _end_job(message: str, status: int, list_phases: bool = False) -> NoReturn:
                 )
         message += f" [rank {ranks.rank()}]"
     if is_first:
+        ending.report("failed", message)
         sys.stdout.flush()
         print(message, file=sys.stderr, flush=True)
         time.sleep(2 * POLL_S)  # rank 0 holds the store, which the others may still be reading

@@ -19,7 +19,7 @@ from dschat.utils.engine.ema import WeightAverage
 from dschat.utils.engine.trained import Outcome, Trained
 from dschat.utils.engine.zero import save_on_all_ranks
 from dschat.utils.errors import RunError, UserError
-from dschat.utils.job import ranks, watchdog
+from dschat.utils.job import ending, ranks, watchdog
 from dschat.utils.job.background import in_background
 from dschat.utils.job.stopping import StopRequest
 from dschat.utils.memory import machine
@@ -111,7 +111,8 @@ class Run:
                     self._save_checkpoint(self.folder, parts, progress)
                 if stop:
                     advice = "Pass --resume to go on." if self.folder else "With no --output_dir, nothing was saved."
-                    log.say(f"Stopped by {stop[0]} after update {self.step} of {total}. {advice}")
+                    log.say(message := f"Stopped by {stop[0]} after update {self.step} of {total}. {advice}")
+                    ending.report("stopped", message)
                     raise SystemExit(stop[1])
         if self.skipped == self.step:
             raise RunError(f"All {self.step} updates were skipped as non-finite, so no model is saved.")
@@ -149,6 +150,10 @@ class Run:
         self._skips_in_a_row = self._skips_in_a_row + 1 if outcome == "non-finite" else 0
         common = {"update_s": time.perf_counter() - self._started, "skipped_updates": self.skipped}
         self.records.add_metrics({"step": self.step, **metrics, **common, **machine.usage()})
+        shown = [name for name in self.config.headline if metrics.get(name) is not None]
+        figures = "".join(f"{name} {metrics[name]:<8.4g} " for name in shown)
+        total = self.records.summary["updates"]
+        log.say_to_people(f"Update {self.step:>{len(str(total))}}/{total}  {figures}{common['update_s']:.1f} s")
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise RunError(
                 f"{MAX_SKIPS_IN_A_ROW} updates in a row had a non-finite loss, reward or gradient, so the run stops "

@@ -146,7 +146,7 @@ class SupervisedRecipe(ABC):
     def log_loss(self, run: Run, loss: float) -> None:
         run.records.add_engine_scalars(self.job, loss, self.model.learning_rate, self.position)
         if self.config.print_loss:
-            log.say(f"Epoch: {self._epoch}, Step: {run.step - 1}, Rank: 0, loss = {loss}")
+            log.say_to_scripts(f"Epoch: {self._epoch}, Step: {run.step - 1}, Rank: 0, loss = {loss}")
 
     def evaluate(self, held_out: Rows, batches: int | None, step: int, prefix: str = "eval") -> dict[str, float]:
         batch = self.config.per_device_eval_batch_size * ranks.count()

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Step 2 with facebook/opt-13b, on one node. Run it from training/step2_reward_model:
 #   bash training_scripts/opt/single_node/run_13b_long.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
-# Planned peak: 70 of 79 GiB per GPU, and 26 GiB of host RAM per node (estimates).
+# Planned peak: 71 of 79 GiB per GPU, and 26 GiB of host RAM per node (estimates).
 set -e
 given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
 OUTPUT=${given[0]:-./output}
@@ -18,6 +18,7 @@ FLAGS=(
   --output_dir "$OUTPUT"
 )
 
-[[ -z $DRY_RUN ]] || exec python3 ../../dschat.py plan reward --gpus 8 "${FLAGS[@]}" "$@"
+[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 8 "${FLAGS[@]}" "$@"
 mkdir -p "$OUTPUT"
+[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/training.log"  # a terminal gets one short line an update
 exec deepspeed main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1

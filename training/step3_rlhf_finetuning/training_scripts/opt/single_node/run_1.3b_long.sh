@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Step 3 with facebook/opt-1.3b, on one node. Run it from training/step3_rlhf_finetuning:
 #   bash training_scripts/opt/single_node/run_1.3b_long.sh [ACTOR] [CRITIC] [ACTOR_ZERO_STAGE] [CRITIC_ZERO_STAGE] [OUTPUT] [flags for main.py]
-# Planned peak: 42 of 79 GiB per GPU, and 26 GiB of host RAM per node (estimates).
+# Planned peak: 43 of 79 GiB per GPU, and 26 GiB of host RAM per node (estimates).
 # ACTOR and CRITIC are the folders of steps 1 and 2. The defaults name their shapes, for DRY_RUN=1.
 set -e
 given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
@@ -22,6 +22,7 @@ FLAGS=(
   --output_dir "$OUTPUT"
 )
 
-[[ -z $DRY_RUN ]] || exec python3 ../../dschat.py plan rlhf --gpus 8 "${FLAGS[@]}" "$@"
+[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 8 "${FLAGS[@]}" "$@"
 mkdir -p "$OUTPUT"
+[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/training.log"  # a terminal gets one short line an update
 exec deepspeed main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1

@@ -25,6 +25,7 @@ FLAGS=(
 [[ $LORA != true ]] || FLAGS+=(--learning_rate 1e-3 --weight_decay 0.1)
 [[ $LORA == true ]] || FLAGS+=(--lora_dim 0 --learning_rate 9.65e-6 --weight_decay 0.)
 
-[[ -z $DRY_RUN ]] || exec python3 ../../dschat.py plan sft --gpus 8 "${FLAGS[@]}" "$@"
+[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 8 "${FLAGS[@]}" "$@"
 mkdir -p "$OUTPUT"
+[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/$(basename "$OUTPUT").log"  # a terminal gets one short line an update
 exec deepspeed main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/$(basename "$OUTPUT").log") 2>&1

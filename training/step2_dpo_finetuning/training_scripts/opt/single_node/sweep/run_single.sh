@@ -22,6 +22,7 @@ FLAGS=(
 )
 [[ $OFFLOAD != true ]] || FLAGS+=(--offload)
 
-[[ -z $DRY_RUN ]] || exec python3 ../../dschat.py plan dpo --gpus 8 "${FLAGS[@]}" "$@"
+[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 8 "${FLAGS[@]}" "$@"
 mkdir -p "$OUTPUT"
+[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/$(basename "$OUTPUT").log"  # a terminal gets one short line an update
 exec deepspeed main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/$(basename "$OUTPUT").log") 2>&1

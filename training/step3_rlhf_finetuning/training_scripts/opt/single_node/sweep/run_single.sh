@@ -35,6 +35,7 @@ FLAGS=(
 [[ $LORA == true ]] || FLAGS+=(--actor_lora_dim 0)
 [[ $TEST_MODE != true ]] || FLAGS+=(--enable_test_mode --test_stop_step "$TEST_STOP_STEP")
 
-[[ -z $DRY_RUN ]] || exec python3 ../../dschat.py plan rlhf --gpus 8 "${FLAGS[@]}" "$@"
+[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 8 "${FLAGS[@]}" "$@"
 mkdir -p "$OUTPUT"
+[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/$(basename "$OUTPUT").log"  # a terminal gets one short line an update
 exec deepspeed --num_nodes=1 main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/$(basename "$OUTPUT").log") 2>&1
