@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs ruff, mypy and pytest. Arguments go to pytest alone: `-m gpu` checks every CUDA path on a card.
+# Runs ruff, mypy and all the tests; --quick runs ruff and the quickest tests. Other arguments go to pytest alone.
 set -eo pipefail
 if [[ " $* " == *" -m gpu "* ]]; then  # a machine with a card often has no network, so this installs nothing
   cd "$(dirname "$0")/.."
@@ -7,10 +7,14 @@ if [[ " $* " == *" -m gpu "* ]]; then  # a machine with a card often has no netw
 fi
 EXTRAS=test
 source "$(dirname "$0")/venv.sh"
-[[ $# -eq 0 ]] || exec pytest "$@"
+[[ $# -eq 0 || $* == --quick ]] || exec pytest "$@"
 
+unset PYTHONDONTWRITEBYTECODE  # the tests start many processes, and each would compile our source again
+export CUDA_VISIBLE_DEVICES=
+pytest=(pytest -q -n 2 --dist loadgroup)
 ruff check .
 ruff format --check --quiet .
+[[ $# -eq 0 ]] || exec "${pytest[@]}" tests/test_{oracle,maths,layers,data_*,packed_models,rollout,python_api}.py
 mypy
-CUDA_VISIBLE_DEVICES= pytest -q -n 2 --dist loadgroup
-exec bash scripts/on_pretend_card.sh pytest -q -n 2 --dist loadgroup -m "gpu or pretend"
+"${pytest[@]}"
+exec bash scripts/on_pretend_card.sh "${pytest[@]}" -m "gpu or pretend"

@@ -11,7 +11,9 @@ import tiny
 from check_gpu import Part
 
 
-@pytest.mark.parametrize("command", [["scripts/check_gpu.sh"], ["scripts/test.sh", "-m", "gpu", "-k", "captures"]])
+@pytest.mark.parametrize(
+    "command", [["scripts/check_gpu.sh"], ["scripts/test.sh", "-m", "gpu", "tests/test_gpu.py", "-x"]]
+)
 def test_without_a_card_it_fails(command):
     result = tiny.shell("bash", *command, CUDA_VISIBLE_DEVICES="", PYTHON=sys.executable)
     assert result.returncode and "CUDA card" in result.stdout + result.stderr

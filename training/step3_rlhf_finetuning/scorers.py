@@ -23,8 +23,8 @@ from .schedule import LearningState
 
 @dataclass(frozen=True)
 class Scorer:
-    """`scores` gives a number for each sample, the same on every rank. If it has started work in the background, it
-    gives a function that waits for those numbers."""
+    """`scores` gives a number for each sample, the same on every rank. Or it gives a function that will give them,
+    which is called once all scorers have started and the reference has run, so that background work overlaps."""
 
     name: str
     weight: float
@@ -42,10 +42,14 @@ def make_scorers(
     config: RLHFConfig, inputs: Inputs, models: Models, function: RewardFunction | None, state: LearningState
 ) -> list[Scorer]:
     scorers = []
+    if models.reward:  # its pass is put off until the reward function has been started
+
+        def by_model(samples: Sequence[Sample]) -> Callable[[], list[float]]:
+            return partial(reward_model_scores, models, inputs, state, samples)
+
+        scorers.append(Scorer("model", 1.0, by_model, DEFAULT_SCORE_CLIP))
     if function:
         scorers.append(Scorer("function", 1.0, function.start))
-    if models.reward:
-        scorers.append(Scorer("model", 1.0, partial(reward_model_scores, models, inputs, state), DEFAULT_SCORE_CLIP))
     return scorers
 
 

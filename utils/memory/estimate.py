@@ -53,6 +53,7 @@ class Estimator:
         self.trained = {role: spec for role, spec in workload.models.items() if spec.tuning}
         self.prints = {role: self._footprint(spec) for role, spec in workload.models.items() if role != "reference"}
         self.main = self.prints[workload.main.role]
+        self._pinning: dict[bool, int] = {}
         self.phases = [
             phase for phase in PHASES
             if (phase != ROLLOUT or workload.rollouts) and (phase != SCORING or len(workload.models) > 1)
@@ -75,7 +76,9 @@ class Estimator:
             self._rollout(chunks)
         self._loading_and_saving()
         if self.machine.has_cuda:
-            self._add("pinning", pinning.rounding(self.pinned_blocks(chunks)), on_host=True)
+            if (accumulates := self._accumulates(chunks)) not in self._pinning:  # nothing else in the chunks matters
+                self._pinning[accumulates] = pinning.rounding(self.pinned_blocks(chunks))
+            self._add("pinning", self._pinning[accumulates], on_host=True)
         self._add("overhead", self.machine.untracked_gpu_bytes)
         self._add("overhead", PROCESS_BYTES[self.machine.has_cuda], on_host=True)
         self._add("already in use", self.machine.used_gpu_bytes)
