@@ -1,5 +1,6 @@
 """What only the pretend card can count: kernels, waits for the card, and pinned memory. And that it notices faults."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -137,6 +138,7 @@ def test_the_plan_knows_every_pinned_block(tmp_path, flags_for, monkeypatch, sta
     monkeypatch.setattr("dschat.utils.engine.zero.GROUP_ELEMENTS", 5000)
     flags = {"zero_stage": stage, "offload": True, "offload_reference_model": True, "lora_dim": 3 * (stage > 1)}
     start = tiny.language_model(tmp_path, "llama", hidden_size=48, num_attention_heads=2)
+    gc.collect(), gc.collect()  # so that no earlier run's blocks come free during this one
     card.pinned = 0
     card.idle_pinned_blocks.clear()
     tiny.run("dpo", **flags_for("dpo") | flags | {"model_name_or_path": start}, micro_batch_tokens=80)
