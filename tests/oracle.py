@@ -136,7 +136,9 @@ def train_on_rows(model, loss, flags, rows, drawn):
 def sft(flags, rows, drawn):
     model = Policy(flags.model_name_or_path)
     texts = [(prompt + chosen + [EOS])[: flags.max_seq_len] for prompt, chosen, _ in rows]
-    mask = mask_from([len(prompt) if flags.answer_only_loss else 1 for prompt, _, _ in rows], texts)
+    mask = mask_from(
+        [len(prompt) if flags.answer_only_loss or flags.loss_on != "all" else 1 for prompt, _, _ in rows], texts
+    )
     return train_on_rows(model, lambda: -model(texts)[mask].mean(), flags, rows, drawn)
 
 

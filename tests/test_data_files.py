@@ -1,12 +1,16 @@
 import csv
+import gzip
 import io
 import json
 import random
 
 import datasets
+import pandas
+import pyarrow
 import pytest
 import tiny
 
+from dschat.utils import log
 from dschat.utils.config import DataFlags
 from dschat.utils.data.files import MAX_ROW_CHARACTERS
 from dschat.utils.data.sources import SourceReader
@@ -82,6 +86,142 @@ def test_parquet_saved_sets_and_folders_with_their_evaluation_files(tmp_path):
         assert read(tmp_path / name) == WANTED and read(tmp_path / name, split="eval") == WANTED[:1]
 
 
+def zstandard(table, file):
+    with pyarrow.output_stream(file) as stream:
+        stream.write(table.to_json(orient="records", lines=True).encode())
+
+
+WRITERS = {
+    **{
+        f"a.jsonl.{kind}": lambda table, file: table.to_json(file, orient="records", lines=True)
+        for kind in ("gz", "bz2", "xz")
+    },
+    **{
+        f"{kind}.json": lambda table, file, kind=kind: table.to_json(file, orient=kind)
+        for kind in ("columns", "index", "split", "table", "records")
+    },
+    "a.jsonl.zst": zstandard,
+    "lists.json": lambda table, file: file.write_text(json.dumps(table.to_dict("list"))),
+    "indexed.csv": pandas.DataFrame.to_csv,
+    "a.csv.gz": pandas.DataFrame.to_csv,
+    "a.xlsx": pandas.DataFrame.to_excel,
+    "lower.xlsx": lambda table, file: table.to_excel(file, startrow=2, startcol=1, index=False),
+    "part-00000-1f-c000.csv": lambda table, file: table.to_csv(
+        file, index=False, doublequote=False, escapechar="\\", quoting=csv.QUOTE_ALL
+    ),
+    "a.snappy.parquet": pandas.DataFrame.to_parquet,
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_what_pandas_spark_and_excel_write_gives_the_same_text(tmp_path, name):
+    WRITERS[name](pandas.DataFrame(objects(ROWS)), tmp_path / name)
+    (tmp_path / "_SUCCESS").touch(), (tmp_path / f".{name}.crc").write_bytes(b"\0")
+    assert read(tmp_path / name) == read(tmp_path) == WANTED
+
+
+def test_a_workbooks_sheets_are_splits(tmp_path, capsys):
+    with pandas.ExcelWriter(tmp_path / "a.xlsx") as book:
+        pandas.DataFrame({"About": ["Our data"]}).to_excel(book, sheet_name="Notes")
+        pandas.DataFrame({"Prompt": [7, "b"], "Answer": [True, 2.5]}).to_excel(book, sheet_name="First try")
+        pandas.DataFrame(objects(ROWS)).to_excel(book, sheet_name="Second")
+    with pytest.raises(UserError, match="as in .*a.xlsx@First try"):
+        read(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx@First try") == [("7", "7\ntrue"), ("b", "b\n2.5")]
+    assert "no known column: Notes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "wanted"),
+    [
+        (
+            "a.jsonl",
+            '{"instruction": "a", "output": "b"}\n{"instruction": "c", "input": "d", "output": true}\n'
+            '{"instruction": "e"}',
+            [("a", "a\nb"), ("c\nd", "c\nd\ntrue"), ("e", None)],
+        ),
+        ("a.jsonl", '{"problem": "a", "answer": "b", "tests": [{"input": "1", "output": "2"}]}', [("a", "a\nb")]),
+        ("a.json", '["a b", "c"]', [("a b", "a b"), ("c", "c")]),
+        ("a.txt", "a b\n\nc\n", [("a b", "a b"), ("c", "c")]),
+        ("a.csv", "text,label\na b,0\n", [("a b", "a b")]),
+        ("a.csv", "prompt,reply\na,b\nquestion,answer\n", [("a", None), ("question", None)]),
+        (
+            "a.csv",
+            'q2,prompt,output\n1,"a\n| question | answer | input |\n",b\n',
+            [("a\n| question | answer | input |\n", "a\n| question | answer | input |\nb")],
+        ),
+        (
+            "a.jsonl",
+            '{"chosen": "The sky is blue", "rejected": "The sky is black"}',
+            [("The sky is", "The sky is blue")],
+        ),
+    ],
+)
+def test_rows_that_were_misread_or_refused(tmp_path, name, text, wanted):
+    (tmp_path / name).write_text(text)
+    assert read(tmp_path / name, 0) == [(prompt,) for prompt, _ in wanted]
+    assert "reply" in text or read(tmp_path / name) == wanted
+
+
+def test_a_dialogue_pair_gives_its_shared_start_as_the_prompt_whatever_the_flags(tmp_path):
+    prompt = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Yes?\n\nAssistant:"
+    row, wanted = {"chosen": f"{prompt} Yes, it is", "rejected": f"{prompt} Yes, no"}, []
+    for extra, flags in (({}, {}), ({}, {"prompt_column": "chosen"}), ({"prompt": prompt}, {})):
+        wanted += read(tiny.write_jsonl(tmp_path / "a.jsonl", [row | extra]), 2, **flags)
+    assert wanted == [(prompt, row["chosen"], row["rejected"])] * 3
+
+
+def test_one_long_line_that_wraps_its_rows(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"data": objects([("a" * 2**20, "b")] * 5)}))
+    assert len(read(tmp_path / "a.json")) == 5
+
+
+def test_a_folders_files_go_to_the_split_that_their_own_name_says_and_the_log_lists_them(tmp_path, capsys):
+    (tmp_path / "train_data").mkdir()
+    for name in ("train_data/test.jsonl", "train_data/a.jsonl", "unit_test_writing.jsonl", "qa_test_v2.jsonl"):
+        tiny.write_jsonl(tmp_path / name, [{"prompt": name}])
+    (tmp_path / "more.jsonl.gz").write_bytes(gzip.compress(b'{"prompt": "more"}'))
+    (tmp_path / "dataset_infos.json").write_text("{}"), (tmp_path / "old.xls").touch()
+    assert read(tmp_path, 0) == [("more",), ("train_data/a.jsonl",), ("unit_test_writing.jsonl",)]
+    assert read(tmp_path, 0, split="eval") == [("qa_test_v2.jsonl",), ("train_data/test.jsonl",)]
+    assert "not used: dataset_infos.json, old.xls" in capsys.readouterr().out and "unit_test" in log.warnings[0]
+
+
+def test_a_download_keeps_its_configurations_and_splits_apart(tmp_path, capsys):
+    card = "---\nconfigs:\n"
+    for name in ("main", "socratic"):
+        (tmp_path / name).mkdir()
+        card += f"- config_name: {name}\n  data_files:\n"
+        for split in ("train_sft", "train_prefs"):
+            pandas.DataFrame({"prompt": [f"{name} {split}"]}).to_parquet(
+                tmp_path / name / f"{split}-00000-of-00001.parquet"
+            )
+            card += f"  - split: {split}\n    path: {name}/{split}-*\n"
+    (tmp_path / "README.md").write_text(card + "---\n")
+    for name, advice in (
+        (tmp_path, ":NAME.*main.*socratic"),
+        (f"{tmp_path}:main", ":main@train_sft"),
+        (tmp_path / "main", "@train"),
+    ):
+        with pytest.raises(UserError, match=advice):
+            read(name, 0)
+    assert read(f"{tmp_path}:main@train_sft", 0) == read(tmp_path / "main@train_sft", 0) == [("main train_sft",)]
+
+
+def test_a_hub_set_that_had_a_script_is_read_from_the_hubs_converted_copy(monkeypatch):
+    def load(name, config=None, revision=None, data_dir=None):
+        if revision != "refs/convert/parquet":
+            raise RuntimeError("Dataset scripts are no longer supported, but found set.py")
+        return {"train": [{"prompt": data_dir}]}
+
+    entries = [{"name": f"datasets/owner/set@x/{name}", "type": "directory"} for name in ("easy", "hard")]
+    monkeypatch.setattr(datasets, "load_dataset", load)
+    monkeypatch.setattr("huggingface_hub.HfFileSystem.ls", lambda *_: entries)
+    assert read("owner/set:hard", 0) == [("hard",)]
+    with pytest.raises(UserError, match="owner/set:NAME.*easy, hard"):
+        read("owner/set", 0)
+
+
 def test_a_footer_under_a_table_is_not_taken_for_a_prompt(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,answer\nWhy?,\nExported on Monday\n")
     with pytest.raises(UserError, match="line 3 lacks the field 'answer'"):
@@ -127,17 +267,25 @@ GOOD = '{"prompt": "a", "chosen": "b"}'
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.jsonl", f'{GOOD}\n\n{{"prompt": "a"}}', "a.jsonl, line 3 lacks the field 'chosen'"),
         ("a.json", f'[\n{GOOD},\n{{"prompt": {{}}, "chosen": ""}}]', "a.json, line 3: the field 'prompt' must be text"),
         ("a.jsonl", f'{GOOD}\n{{"prompt": "a', "a.jsonl, line 2 is not valid JSON"),
         ("a.json", f"[{GOOD},\n{GOOD}", "a.json, line 2 is not valid JSON"),
-        ("a.json", '["a"]', "line 1: a row must be an object"),
+        ("a.json", "[7]", "line 1: a row must be an object"),
         ("a.csv", 'prompt,chosen\n"a\nb",c\nd,e,f', "a.csv, line 4 has 3 fields"),
         ("a.csv", "prompt,chosen\na,b\nc", "a.csv, line 3 lacks the field 'chosen'"),
         ("a.csv", 'prompt,chosen\na,"b\nc,d', "line 2 has a stray or unclosed quote"),
         ("a.csv", "prompt,answer,output\na,b,c", "both 'answer' and 'output'.*--chosen_column"),
         ("a.csv", "q,a\n1,2", "Found: q, a.*--prompt_column"),
-        ("a.xlsx", "", "of no known kind"),
+        ("a.csv", "q,a\n1,2\nquestion,answer\n3,4", "line 3 reads like the header.*--prompt_column"),
+        ("a.csv", "messages\n\"[{'role': 'user', 'content': 'cut sh...\"", "line 2.*may have been cut short"),
+        ("a.json", '{"task": "Add.", "tests": [{"input": "1", "output": "2"}]}', "rename it to data"),
+        ("a.json", f'{{"train": [{GOOD}], "test": [{GOOD}]}}', "also the list 'test'"),
+        ("a.jsonl", '{"q": "Why?", "chosen": "It is so", "rejected": "It is not"}', "no field for the prompt"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "other than text"),
+        ("a.jsonl", '{"messages": [{"role": "Helper", "content": "x"}]}', "ends with the role 'Helper'"),
+        ("a.jsonl.gz", GOOD, "a.jsonl.gz cannot be read: Not a gzipped file"),
+        ("a.xlsx", "", "not a readable Excel workbook"),
+        ("a.zip", "", "of no known kind.*Unpack it"),
     ],
 )
 def test_malformed_files_are_named_by_line_and_field(tmp_path, name, text, message):

@@ -107,3 +107,10 @@ def test_a_literal_eos_in_the_data_is_that_token_or_text_and_never_ends_the_row(
     as_token, as_text = (load(data, "sft", 64, literal=literal)[0][0].tokens for literal in (False, True))
     assert (as_token.count(0), as_text.count(0)) == (2, 1) and as_token[-2:] == as_text[-2:]
     assert capsys.readouterr().out.count("1 with a literal special token") == 1
+
+
+def test_long_rows_are_tokenized_a_few_at_a_time(load, monkeypatch):
+    encode, sizes = RowEncoder.encode, []
+    monkeypatch.setattr(RowEncoder, "encode", lambda self, rows: sizes.append(len(rows)) or encode(self, rows))
+    monkeypatch.setattr("dschat.utils.data.token_cache.BATCH_CHARACTERS", 1000)
+    assert len(load([{"prompt": "cat " * 100}] * 7)[0]) == 7 and sizes == [3, 3, 1]

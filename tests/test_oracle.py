@@ -31,7 +31,7 @@ SUPERVISED = EVERY_STEP | TUNING | {
     "dropout": None,
 }  # fmt: skip
 DEFAULTS = {
-    "sft": SUPERVISED | {"answer_only_loss": False},
+    "sft": SUPERVISED | {"answer_only_loss": False, "loss_on": "all"},
     "reward": SUPERVISED | {"learning_rate": 5e-5},
     "dpo": SUPERVISED | {"beta": 0.1, "label_smoothing": 0},
     "rlhf": EVERY_STEP | {f"{role}_{name}": value for role in ("actor", "critic") for name, value in TUNING.items()} | {
@@ -57,7 +57,7 @@ NOT_IN_THE_MATHS = """
     output_dir save_format save_steps save_total_limit resume max_runtime stall_timeout reward_timeout enable_ema
     per_device_eval_batch_size eval_interval eval_iters eval_steps eval_prompts save_rollouts print_loss print_answers
     print_answers_interval enable_tensorboard tensorboard_path enable_wandb local_rank deepspeed deepspeed_config
-    status_file
+    status_file prompt_format system_prompt chat_template chat_template_kwargs long_rows
 """
 
 ROWS = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "dropout": 0, "learning_rate": 3e-3}
@@ -72,7 +72,7 @@ GROUPS = ROLLOUTS | {"per_device_generation_batch_size": 3, "per_device_training
 GROUPS |= {"samples_per_prompt": 4, "reward_function": "<function>"}
 CASES = {
     "sft": ("sft", IN_FULL | {"answer_only_loss": True}),
-    "sft lora": ("sft", ONLY_LORA),
+    "sft lora": ("sft", ONLY_LORA | {"loss_on": "assistant"}),
     "reward": ("reward", IN_FULL),
     "reward lora": ("reward", ONLY_LORA | {"max_grad_norm": 1.0}),
     "dpo": ("dpo", IN_FULL | {"beta": 0.7, "label_smoothing": 0.2}),

@@ -1,7 +1,9 @@
 """The flags that the steps share."""
 
 import codecs
+import json
 import math
+from contextlib import suppress
 from dataclasses import MISSING, dataclass
 from typing import ClassVar, Literal
 
@@ -29,7 +31,31 @@ def parse_shares(text: str) -> list[float]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataFlags(Flags):
+class FormatFlags(Flags):
+    """How a model reads a row. What is given is saved with the model, and later steps and `chat` follow it."""
+
+    _format = Topic.FORMAT
+    prompt_format: Literal["plain", "chat"] | None = flag(
+        None, "chat makes each text row a user's message and its reply. Rows of messages are always chats."
+    )
+    prompt_template: str | None = flag(None, "Prompt text with {column} and \\n; '' for none.")
+    system_prompt: str | None = flag(None, "For rows that have none of their own; '' for none.")
+    chat_template: str | None = flag(None, "A file of Jinja that replaces the tokenizer's chat template.")
+    chat_template_kwargs: str | None = flag(None, """Its arguments as JSON, like '{"enable_thinking": false}'.""")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        with suppress(ValueError):
+            if self.chat_template_kwargs is None or isinstance(json.loads(self.chat_template_kwargs), dict):
+                return
+        raise UserError(
+            f"""--chat_template_kwargs takes a JSON object, like '{{"enable_thinking": false}}'; """
+            f"not {self.chat_template_kwargs}"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataFlags(FormatFlags):
     _data = Topic.DATA
     data_path: tuple[str, ...] = flag(("Dahoas/rm-static",), "Files, folders, hub data sets or file.py:Class[:PATH].")
     eval_data_path: tuple[str, ...] = flag((), "Evaluation data, used whole. Without it, a tenth may be held back.")
@@ -39,9 +65,7 @@ class DataFlags(Flags):
     prompt_column: str | None = flag(None, "Column of the prompt, if it has an unusual name.")
     chosen_column: str | None = flag(None, "Column of the answer, or the preferred answer.")
     rejected_column: str | None = flag(None, "Column of the rejected answer.")
-    prompt_template: str | None = flag(
-        None, "Prompt text with {column} and \\n. Default: the one saved with the model."
-    )
+    long_rows: Literal["cut", "drop"] = flag("cut", "What happens to a row that is too long.", fixed=True)
     split_special_tokens: bool = flag(False, "Tokenize a literal <|endoftext|> or other marker in the data as text.")
     seed: int = flag(
         1234, "Seed of the split, the order, sampling and new weights.", at_least=0, at_most=2**32 - 1, fixed=True

@@ -38,6 +38,7 @@ class Topic(Enum):
     OWN = "This recipe's own"  # those below no heading
     MODELS = "Models"
     DATA = "Data"
+    FORMAT = "How the model reads a row (by default, as was saved with it)"
     REWARDS = "Rewards"
     SAMPLING = "Sampling"
     LOSS = "Loss"

@@ -37,4 +37,5 @@ def require_dependencies() -> None:
         lines = (root / "requirements.txt").read_text().splitlines()
     else:
         lines = importlib.metadata.requires("dschat") or []
+    lines = [line for line in lines if not line.startswith("openpyxl")]  # checked when a workbook is read
     require(line for line in lines if line and not line.startswith("#") and "extra" not in line)

@@ -29,6 +29,7 @@ class Sample:
     old_logprobs: np.ndarray | None = None
     old_values: np.ndarray | None = None
     advantage: float | None = None
+    conversation: str = ""
 
     kl = Experience.kl
 

@@ -22,9 +22,11 @@ STEP_OF = {key: purpose.step for key, purpose in PURPOSES.items()}
 class Encoder(RowEncoder):
     def __init__(
         self, tokenizer: Tokenizer, purpose: Any, max_tokens: int, split_special_tokens: bool = False,
-        keep_columns: bool = False,
+        keep_columns: bool = False, **more: Any,
     ) -> None:  # fmt: skip
-        super().__init__(tokenizer, PURPOSES.get(purpose, purpose), max_tokens, split_special_tokens, keep_columns)
+        super().__init__(
+            tokenizer, PURPOSES.get(purpose, purpose), max_tokens, split_special_tokens, keep_columns, **more
+        )
 
 
 class Recipe(SupervisedRecipe):

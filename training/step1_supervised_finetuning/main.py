@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 if __name__ == "__main__":  # run as part of this checkout, installed or not
     sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
@@ -25,6 +26,7 @@ from dschat.utils.runtime.supervised import SupervisedRecipe
 
 WHOLE_TEXTS = Purpose("sft", step=1, answers=1, predicts=True)
 ANSWERS = Purpose("answers_only", step=1, answers=1, predicts=True, skips_prompt=True)
+ASSISTANT_TURNS = Purpose("assistant", step=1, answers=1, predicts=True, skips_others=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +42,10 @@ class SFTConfig(SupervisedConfig):
     sft_only_data_path: tuple[str, ...] = flag((), "More data, which is not shared with steps 2 and 3.")
 
     _loss = Topic.LOSS
-    answer_only_loss: bool = flag(False, "Leave the prompt out of the loss.", fixed=True)
+    loss_on: Literal["all", "answer", "assistant"] = flag(
+        "all", "Every token, the last answer alone, or all the assistant's turns."
+    )
+    answer_only_loss: bool = flag(False, "The same as --loss_on answer.")
 
     _logs = Topic.LOGS
     tensorboard_path: str = flag("step1_tensorboard", "Folder for TensorBoard logs.")
@@ -49,6 +54,13 @@ class SFTConfig(SupervisedConfig):
         super().__post_init__()
         if self.eot_token != EOT_TOKEN and not self.add_eot_token:
             raise UserError("--eot_token needs --add_eot_token.")
+        if self.answer_only_loss and "loss_on" in self.given and self.loss_on != "answer":
+            raise UserError(f"--answer_only_loss means --loss_on answer, not {self.loss_on}. Leave one of them out.")
+
+    def fixed_values(self) -> dict[str, Any]:
+        """Both spellings resume each other, and checkpoints from before --loss_on."""
+        loss_on = "answer" if self.answer_only_loss else self.loss_on
+        return super().fixed_values() | {"--loss_on": loss_on, "--answer_only_loss": loss_on == "answer"}
 
     @property
     def added_token(self) -> str | None:
@@ -60,13 +72,14 @@ class SFT(SupervisedRecipe):
 
     def __init__(self, config: SFTConfig, planning: bool = False) -> None:
         super().__init__(config, planning)
-        self.purpose = ANSWERS if config.answer_only_loss else WHOLE_TEXTS
+        purposes = {"all": WHOLE_TEXTS, "answer": ANSWERS, "assistant": ASSISTANT_TURNS}
+        self.purpose = purposes["answer" if config.answer_only_loss else config.loss_on]
 
     def count(self, row: Encoded) -> int:
-        return len(row.tokens) - row.start
+        return len(row.counted())
 
     def measure(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
-        pack = Pack.predicting([row.tokens for row in rows], [row.start for row in rows], ranks.device())
+        pack = Pack.of([row.tokens for row in rows], [row.counted() - 1 for row in rows], ranks.device())
         return {"loss": -sum_by_sequence(self.model(pack).logprobs, pack.counts)}
 
     def describe(self, means: dict[str, float]) -> str:

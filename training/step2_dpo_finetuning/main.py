@@ -26,7 +26,7 @@ from dschat.utils.packing import Pack, on_device, sum_by_sequence
 from dschat.utils.runtime.run import started
 from dschat.utils.runtime.supervised import SupervisedRecipe
 
-PREDICTED_PAIRS = Purpose("dpo", step=2, answers=2, predicts=True)
+PREDICTED_PAIRS = Purpose("dpo", step=2, answers=2, predicts=True, skips_others=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +55,9 @@ def dpo_loss(chosen_rewards: Tensor, rejected_rewards: Tensor, label_smoothing: 
 
 
 def summed_logprobs(model: Trained | Frozen, rows: Sequence[Encoded]) -> Tensor:
-    """[pairs, 2], from the first differing token on."""
+    """[pairs, 2], over the assistant's tokens from the first difference on."""
     texts = [tokens for row in rows for tokens in (row.tokens, row.rejected)]
-    pack = Pack.predicting(texts, [row.start for row in rows for _ in range(2)], ranks.device())
+    pack = Pack.of(texts, [row.counted(rejected) - 1 for row in rows for rejected in (False, True)], ranks.device())
     return sum_by_sequence(model(pack).logprobs, pack.counts).view(-1, 2)
 
 

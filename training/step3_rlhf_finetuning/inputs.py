@@ -2,10 +2,18 @@
 
 from dataclasses import replace
 
+from dschat.utils.data.format import Format
+from dschat.utils.data.reward_format import RewardFormat
 from dschat.utils.data.sources import prompt_record
 from dschat.utils.memory.workload import Rollouts, Workload
 from dschat.utils.model.files.source import ModelSource
-from dschat.utils.model.files.tokenizer import Tokenizer, choose_eos, find_unless_planning, same_tokens, vocabulary_size
+from dschat.utils.model.files.tokenizer import (
+    Tokenizer,
+    choose_ending,
+    find_unless_planning,
+    same_tokens,
+    vocabulary_size,
+)
 from dschat.utils.model.reward_reader import RewardReader
 from dschat.utils.model.spec import ModelSpec
 
@@ -21,20 +29,21 @@ class Inputs:
         self.tokenizer = (
             find_unless_planning(self.actor, config.tokenizer_name_or_path) if tokenizer is None else tokenizer
         )
-        self.stop_ids: tuple[int, ...] = ()
-        if self.tokenizer is not None:
-            former = self.tokenizer.eos_token_id if config.add_eot_token and not config.eos_token else None
-            choose_eos(self.tokenizer, self.actor, config.eos_token, config.added_token)
-            self.stop_ids = tuple({token for token in (self.tokenizer.eos_token_id, former) if token is not None})
-        self.record = prompt_record(config, self.actor.record)
+        self.ending = choose_ending(self.tokenizer, self.actor, config.eos_token, config.added_token)
+        saved = Format.saved(self.actor.record, self.tokenizer)
+        self.format = replace(saved, stop_ids=self.ending.stop_ids).with_flags(config)
+        self.stop_ids = tuple({token for token in (*self.format.all_stop_ids, self.ending.former) if token is not None})
+        self.record = prompt_record(config, self.actor.record) | self.format.record(saved.has_chats)
         self.notes: tuple[str, ...] = ()
         self.reader: RewardReader | None = None
+        self.reward_format: RewardFormat | None = None
         self.reads_actor_tokens = False
         if config.critic_model_name_or_path:
             source = ModelSource(config.critic_model_name_or_path, "--critic_model_name_or_path", trust, planning)
             own = find_unless_planning(source, config.critic_tokenizer_name_or_path, "--critic_tokenizer_name_or_path")
             self.reader = RewardReader(source, own, config.reward_label, config.added_token)
             self.reads_actor_tokens = self.reader.is_causal and self._shares_tokens(self.reader)
+            self.reward_format = RewardFormat(self.reader, self.format)
 
     def _shares_tokens(self, reader: RewardReader) -> bool:
         if self.tokenizer is not None and reader.tokenizer is not None:
@@ -54,7 +63,9 @@ class Inputs:
 
     def workload(self, config: RLHFConfig) -> Workload:
         vocabulary = vocabulary_size(self.tokenizer)
-        actor = ModelSpec.trained("actor", self.actor, "language", vocabulary, config, "actor_")
+        actor = ModelSpec.trained("actor", self.actor, "language", vocabulary, config, "actor_").ending_with(
+            self.ending
+        )
         models = {"actor": replace(actor, record=self.record)}
         outputs = {"actor": "actor"} | ({"actor_ema": "actor_ema"} if config.enable_ema else {})
         if config.kl_ctl:

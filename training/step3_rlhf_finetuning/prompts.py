@@ -1,13 +1,17 @@
 """Step 3's data, by position in the run's order."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
+from dschat.utils import log
 from dschat.utils.data.blocks import load_blocks
+from dschat.utils.data.conversation import Conversation
 from dschat.utils.data.rows import load_rows
 from dschat.utils.data.splits import RowOrder
 from dschat.utils.data.tokenizing import Encoded, Purpose, RowEncoder
 from dschat.utils.errors import UserError
 from dschat.utils.job import ranks
+from dschat.utils.model.files.tokenizer import decode
 from dschat.utils.runtime.run import Run
 
 from .flags import RLHFConfig
@@ -20,7 +24,13 @@ class Prompts:
     def __init__(self, run: Run, config: RLHFConfig, inputs: Inputs) -> None:
         tokenizer, keep_columns = inputs.tokenizer, bool(config.reward_function)
         encoder = RowEncoder(tokenizer, PROMPTS, config.max_prompt_seq_len, config.split_special_tokens, keep_columns)
-        self.train, self.held_out = load_rows(config, encoder, inputs.record["prompt_template"])
+        if reward := inputs.reward_format:
+            encoder = replace(encoder, keeps_conversation=reward.differs_from(inputs.format, inputs.reads_actor_tokens))
+        self.train, self.held_out = load_rows(config, encoder, inputs.record["prompt_template"], format=inputs.format)
+        inputs.record.update(inputs.format.record(self.train.has_chats))
+        if reward and (first := self.train[0].conversation):  # a row that it cannot read stops the run before it starts
+            shown = decode(reward.reader.tokenizer, reward.tokens(Conversation.from_json(first), "..."), True)
+            log.say(f"The reward model has a format of its own, in which it reads that example as: {shown!r:.2000}")
         self.order = RowOrder(len(self.train), config.seed)
         if config.eval_steps and not len(self.held_out):
             raise UserError("--eval_steps has no held-out prompts to use. Name some with --eval_data_path.")
@@ -33,7 +43,7 @@ class Prompts:
         self.blocks_per_update = (
             config.per_device_training_batch_size * config.gradient_accumulation_steps * ranks.count()
         )
-        run.know_data("the data in --data_path", self.train.digest)
+        run.know_data("the data in --data_path", self.train.digest, self.train.is_composed)
         run.know_data("the data in --unsupervised_dataset_name", self.text.digest if self.text else "")
 
     def __len__(self) -> int:

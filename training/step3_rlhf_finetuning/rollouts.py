@@ -23,9 +23,10 @@ def roll_out_groups(models: Models, prompts: Sequence[tuple[int, Encoded]], size
         answers = decoder.generate([Request(prompt.tokens, index, n) for index, prompt, n in own], models.sampling)
     samples = []
     for (index, prompt, _), answer in zip(own, answers, strict=True):
-        tokens, text = prompt.tokens + answer.tokens, decode_answer(models.tokenizer, prompt.tokens, answer.tokens)
-        chosen = range(len(prompt.tokens), len(tokens))
-        samples.append(
-            Sample(tokens, chosen, answer.stopped, index, prompt.text, text, prompt.columns, answer.logprobs)
+        tokens, stop_ids = prompt.tokens + answer.tokens, models.sampling.stop_ids
+        text = decode_answer(
+            models.tokenizer, prompt.tokens, [token for token in answer.tokens if token not in stop_ids]
         )
+        chosen, texts = range(len(prompt.tokens), len(tokens)), (prompt.text, text, prompt.columns)
+        samples.append(Sample(tokens, chosen, answer.stopped, index, *texts, answer.logprobs, prompt.conversation))
     return in_groups(ranks.concatenate(samples), [size] * len(prompts))

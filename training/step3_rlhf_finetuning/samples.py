@@ -27,6 +27,7 @@ class Sample:
     answer_text: str = ""
     columns: str = "{}"  # the prompt's other columns, as JSON
     sampler_logprobs: np.ndarray | None = None
+    conversation: str = ""  # the prompt's, as JSON, if the reward model must lay it out in a format of its own
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -65,7 +66,9 @@ class Experience(Sample):
         fields = {
             name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in vars(self).items()
         }
-        fields = {name: value for name, value in fields.items() if name not in ("tokens", "chosen", "scores")}
+        fields = {
+            name: value for name, value in fields.items() if name not in ("tokens", "chosen", "conversation", "scores")
+        }
         rest = self.tokens[self.chosen[0] :]
         gaps = {} if len(rest) == len(self.chosen) else {"chosen": list(map(int, self.chosen))}
         return {"prompt": self.prompt, "answer": rest, **gaps, **fields}

@@ -10,6 +10,7 @@ import numpy as np
 
 from dschat.utils import log
 from dschat.utils.config import DEFAULT_SCORE_CLIP
+from dschat.utils.data.conversation import Conversation
 from dschat.utils.job import ranks
 from dschat.utils.packing import Pack
 
@@ -94,6 +95,9 @@ def reward_model_scores(models: Models, inputs: Inputs, state: LearningState, sa
     model, reader, texts = models.reward, inputs.reader, []
     assert model and reader
     for sample in ranks.own_share(samples):
+        if sample.conversation and inputs.reward_format:
+            texts.append(inputs.reward_format.tokens(Conversation.from_json(sample.conversation), sample.answer_text))
+            continue
         ids = sample.tokens[: -1 if sample.tokens[-1] in inputs.stop_ids else None]
         own_ids = ids if inputs.reads_actor_tokens else None
         texts.append(reader.tokens_of_rollout(sample.prompt_text + sample.answer_text, own_ids))

@@ -1,21 +1,35 @@
-"""Turns a resume checkpoint into model folders, on CPU. The models that the run started from must still exist."""
+"""Turns a resume checkpoint into model folders, on CPU. The models that the run started from must still exist.
+
+With --as_classifier, it turns a reward model's folder or checkpoint into a transformers sequence classifier.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 
 from dschat.recipes import RECIPES
+from dschat.tools.classifier import ClassifierWriter
 from dschat.utils.errors import UserError
 from dschat.utils.flags import Parser
 from dschat.utils.model.files.loading import load_mapped
 from dschat.utils.model.files.saving import ModelWriter
+from dschat.utils.model.files.source import ModelSource
+from dschat.utils.model.files.tokenizer import find_tokenizer
 from dschat.utils.model.files.weight_files import write_one_file
+from dschat.utils.model.reward_reader import RewardReader
 from dschat.utils.runtime.checkpoints import MANIFEST, Checkpoint, newest_whole
 from dschat.utils.runtime.output_folder import refuse_input_folders
 
-MOVABLE = ("model_name_or_path", "actor_model_name_or_path", "critic_model_name_or_path", "tokenizer_name_or_path")
+MOVABLE = (
+    "model_name_or_path",
+    "actor_model_name_or_path",
+    "critic_model_name_or_path",
+    "tokenizer_name_or_path",
+    "chat_template",
+)
 
 
 def find_checkpoint(folder: Path) -> Checkpoint:
@@ -25,12 +39,18 @@ def find_checkpoint(folder: Path) -> Checkpoint:
     return checkpoint
 
 
-def export(checkpoint: Checkpoint, output_dir: Path, save_format: str, moved: dict[str, str]) -> None:
+def export(
+    checkpoint: Checkpoint, output_dir: Path, save_format: str, moved: dict[str, str], as_classifier: bool = False
+) -> None:
     identity = checkpoint.manifest["identity"]
     config_class, inputs_class = RECIPES[identity["command"]]
     config = config_class.from_args(SimpleNamespace(**checkpoint.manifest["flags"] | moved))
     inputs, dtype = inputs_class(config), getattr(torch, identity["--dtype"].removeprefix("torch."))
     workload = inputs.workload(config)
+    if as_classifier and workload.main.head != "value":
+        raise UserError(f"--as_classifier needs a reward model, and {checkpoint.folder} is not from step 2.")
+    if (has_chats := checkpoint.manifest.get("has_chats")) is not None:
+        workload.main.record.update(inputs.format.record(has_chats))
     refuse_input_folders(output_dir, workload.outputs.values(), [spec.source for spec in workload.models.values()])
     for role, below in workload.outputs.items():
         trained, spec = checkpoint.weights(role), workload.models.get(role.removesuffix("_ema"))
@@ -45,8 +65,22 @@ def export(checkpoint: Checkpoint, output_dir: Path, save_format: str, moved: di
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 parameter.data = trained[name]
-        ModelWriter(model, inputs.tokenizer, dtype).save(output_dir / below, save_format)
+        (ClassifierWriter if as_classifier else ModelWriter)(model, inputs.tokenizer, dtype).save(
+            output_dir / below, save_format
+        )
         print(f"Saved the {role} of update {checkpoint.manifest['step']} in {output_dir / below}.")
+
+
+def export_classifier(folder: Path, output_dir: Path, save_format: str, tokenizer_name: str | None) -> None:
+    source = ModelSource(str(folder), "The folder")
+    if source.kind != "value":
+        raise UserError(f"--as_classifier needs a reward model from step 2, and {folder} has no value head.")
+    refuse_input_folders(output_dir, [""], [source])
+    reader = RewardReader(source, find_tokenizer(source, tokenizer_name))
+    record = source.record | {"closing_text": reader.closing_text}
+    model = load_mapped(replace(reader.spec, record=record), torch.float32, torch.device("cpu"))
+    ClassifierWriter(model, reader.tokenizer, model.model.dtype).save(output_dir, save_format)
+    print(f"Saved the classifier in {output_dir}.")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -56,8 +90,12 @@ def main(argv: Sequence[str]) -> None:
         "--output_dir", type=Path, required=True, help="Gets the folders that the run would have saved."
     )
     parser.add_argument("--save_format", choices=("safetensors", "bin"), default="safetensors")
+    parser.add_argument("--as_classifier", action="store_true", help="For AutoModelForSequenceClassification.")
     for name in MOVABLE:
         parser.add_argument(f"--{name}", help="Where it is now, if it has moved.")
     args = parser.parse_args(argv)
     moved = {name: getattr(args, name) for name in MOVABLE if getattr(args, name)}
-    export(find_checkpoint(args.checkpoint), args.output_dir, args.save_format, moved)
+    if args.as_classifier and any((args.checkpoint / name).exists() for name in ("config.json", "adapter_config.json")):
+        export_classifier(args.checkpoint, args.output_dir, args.save_format, args.tokenizer_name_or_path)
+    else:
+        export(find_checkpoint(args.checkpoint), args.output_dir, args.save_format, moved, args.as_classifier)

@@ -80,7 +80,7 @@ def _absolute(flag: str, value: str) -> str:
     """Launchers run in their step's folder, where the user's relative paths would mean something else."""
     if flag.endswith(("_output_path", "tensorboard_path")):
         return os.path.abspath(value)
-    if not flag.endswith(("_path", "_function", "_dataset_name")):
+    if not flag.endswith(("_path", "_function", "_dataset_name", "--chat_template")):
         return value
     parts = value.split(":")
     is_name = [index == 1 and parts[0].endswith(".py") for index in range(len(parts))]

@@ -32,7 +32,7 @@ def load_blocks(name: str, config_name: str | None, flags: DataFlags, tokenizer:
 
     def blocks() -> Iterator[list[Encoded]]:
         tokens: list[int] = []
-        for batch in batches_of(text for _, (text,) in texts()):
+        for batch in batches_of((text for _, (text,) in texts()), len):
             tokens += [token for ids in tokenizer(batch, verbose=False)["input_ids"] for token in ids]
             whole = len(tokens) // length * length
             if whole:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dschat.utils.data.columns import Example
-from dschat.utils.data.files import Row
+from dschat.utils.data.format import Example
 from dschat.utils.data.raw_datasets import PromptRawDataset
+from dschat.utils.data.text_lines import Row
 
 Text = str | None
 

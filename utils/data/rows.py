@@ -1,7 +1,8 @@
 """A step's training and evaluation rows: read, tokenized, split and blended."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import datasets
 import numpy as np
@@ -9,6 +10,7 @@ import xxhash
 
 from dschat.utils import log
 from dschat.utils.config import DataFlags, parse_shares
+from dschat.utils.data.format import Example, Format
 from dschat.utils.data.sources import Examples, SourceReader
 from dschat.utils.data.splits import shuffled, split_rows
 from dschat.utils.data.token_cache import batches_of, cached, content_key
@@ -41,6 +43,7 @@ class Rows:
 
     def __init__(self, parts: Sequence[Part], seed: int) -> None:
         self.parts = [part.subset(np.flatnonzero(part.notes & DROPPED == 0)) for part in parts]
+        self.is_composed = any((part.notes & Note.IS_COMPOSED).any() for part in parts)
         self._ends = np.cumsum([0] + [len(part.rows) for part in self.parts])
         self._order = shuffled(len(self), seed) if len(parts) > 1 else np.arange(len(self))
 
@@ -54,23 +57,47 @@ class Rows:
         return Encoded(**part.table[int(part.rows[position - self._ends[number]])])
 
     @property
+    def has_chats(self) -> bool:
+        return any((part.notes & Note.IS_CHAT).any() for part in self.parts)
+
+    @property
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(b"".join(part.key.encode() + part.rows.tobytes() for part in self.parts))
 
 
 def _tokenized(examples: Examples, encoder: RowEncoder, folder: str) -> Part:
-    texts = ((place, [*encoder.texts(one), encoder.columns(one), str(one.is_chat)]) for place, one in examples())
-    key = content_key(encoder.identity(), texts)
-    table = cached(folder, key, lambda: map(encoder.encode, batches_of(example for _, example in examples())))
+    """The key is of the text alone. The file's name also covers the turns, by which chats are masked and cut."""
+    structure = xxhash.xxh3_64()
+
+    def texts() -> Iterator[tuple[str, list[str | None]]]:
+        for place, one in examples():
+            if row := one.conversation:
+                turns = [
+                    [row.prompt, *row.answers],
+                    [answer and answer.closing for answer in one.answered],
+                ] * one.is_chat
+                structure.update(json.dumps([turns, row.is_unwanted, encoder.conversation(one)], default=str).encode())
+            yield place, [*encoder.texts(one), encoder.columns(one), str(one.is_chat)]
+
+    def characters(one: Example) -> int:
+        return sum(len(text) for text in encoder.texts(one) if text)
+
+    def batches() -> Iterator[list[Encoded]]:
+        return map(encoder.encode, batches_of((example for _, example in examples()), characters))
+
+    key = content_key(encoder.identity(), texts())
+    table = cached(folder, f"{key}-{structure.hexdigest()}", batches)
     return Part(table, key, np.arange(len(table)))
 
 
 def load_rows(
-    flags: DataFlags, encoder: RowEncoder, template: str | None, whole_paths: Sequence[str] = ()
-) -> tuple[Rows, Rows]:
+    flags: DataFlags, encoder: RowEncoder, template: str | None, whole_paths: Sequence[str] = (),
+    format: Format | None = None,
+) -> tuple[Rows, Rows]:  # fmt: skip
     """Training and evaluation rows. `whole_paths` are not shared with the other steps."""
     watchdog.enter("preparing data")
-    reader = SourceReader(flags, encoder.tokenizer, template, encoder.purpose.answers)
+    encoder = replace(encoder, drops_long_rows=flags.long_rows == "drop")
+    reader = SourceReader(flags, encoder.tokenizer, template, encoder.purpose.answers, format)
     step, shares = encoder.purpose.step, parse_shares(flags.data_split)
     train: list[Part] = []
     held_out = [_tokenized(reader.open(name).train, encoder, flags.data_output_path) for name in flags.eval_data_path]
@@ -103,9 +130,12 @@ def _report(rows: Rows, notes: np.ndarray, read: int, flags: DataFlags, encoder:
     meanings = {
         Note.EMPTY_PROMPT: "dropped for an empty prompt",
         Note.NO_ANSWER: "dropped for a missing answer",
+        Note.UNWANTED: "dropped for the label false",
         Note.IDENTICAL_PAIR: f"skipped as pairs that are identical within {limit}",
         Note.NOTHING_TO_LEARN: f"dropped because the prompt fills {limit}",
         Note.CUT: f"cut to {limit}, losing their {'start' if is_prompts else 'end'}",
+        Note.LOST_TURNS: f"shortened to {limit}, losing their oldest turns",
+        Note.TOO_LONG: f"dropped for being longer than {limit}",
         Note.HAS_MARKER: "with a literal special token, read as that token (see --split_special_tokens)",
     }
     counts = "".join(
@@ -124,3 +154,7 @@ def _report(rows: Rows, notes: np.ndarray, read: int, flags: DataFlags, encoder:
                 f"{label}, as the model sees it ({len(tokens)} tokens): "
                 f"{decode(encoder.tokenizer, tokens, with_special_tokens=True)!r:.2000}"
             )
+    if first.skipped or encoder.purpose.skips_prompt or encoder.purpose.skips_others:
+        runs = np.split(counted := first.counted(), np.flatnonzero(np.diff(counted) > 1) + 1)
+        texts = [decode(encoder.tokenizer, [first.tokens[at] for at in run], with_special_tokens=True) for run in runs]
+        log.say(f"The loss counts only: {texts!r:.2000}")

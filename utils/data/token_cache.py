@@ -1,6 +1,5 @@
 """Tokenized rows as memory-mapped Arrow files, named after their content."""
 
-import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -11,24 +10,33 @@ import pyarrow as pa
 import xxhash
 from filelock import FileLock
 
-from dschat.utils.data.files import MAX_ROW_CHARACTERS, too_long
+from dschat.utils.data.text_lines import MAX_ROW_CHARACTERS, too_long
 from dschat.utils.data.tokenizing import Encoded
 from dschat.utils.errors import UserError
 from dschat.utils.job import watchdog
 
 Item = TypeVar("Item")
-LAYOUT_VERSION = 1  # raise it when the same text would give other rows
+LAYOUT_VERSION = 1  # of the key, which checkpoints hold, so it never changes
+ROWS_VERSION = 2  # in a file's name; raise it when the same text would give other rows
 BATCH_ROWS = 512
+BATCH_CHARACTERS = 400_000  # a tokenizer takes about a hundred bytes for each
 SCHEMA = pa.schema(
     {"tokens": pa.list_(pa.int32()), "rejected": pa.list_(pa.int32()), "start": pa.int32()}
-    | {"text": pa.string(), "columns": pa.string(), "notes": pa.int8()}
+    | {"text": pa.string(), "columns": pa.string(), "notes": pa.int16(), "conversation": pa.string()}
+    | {"skipped": pa.list_(pa.int32()), "rejected_skipped": pa.list_(pa.int32())}
 )
 
 
-def batches_of(items: Iterable[Item]) -> Iterator[list[Item]]:
-    iterator = iter(items)
-    while batch := list(itertools.islice(iterator, BATCH_ROWS)):
-        watchdog.beat()
+def batches_of(items: Iterable[Item], characters: Callable[[Any], int] = lambda item: 0) -> Iterator[list[Item]]:
+    batch, size = list[Item](), 0
+    for item in items:
+        batch.append(item)
+        size += characters(item)
+        if len(batch) == BATCH_ROWS or size >= BATCH_CHARACTERS:
+            watchdog.beat()
+            yield batch
+            batch, size = [], 0
+    if batch:
         yield batch
 
 
@@ -48,7 +56,7 @@ def content_key(settings: Any, rows: Iterable[tuple[str, list[str | None]]]) -> 
 
 def cached(folder: str, key: str, encode: Callable[[], Iterable[list[Encoded]]]) -> datasets.Dataset:
     """One process writes the file under a lock and renames it into place; the others wait and read it."""
-    file = Path(folder, f"{key}.arrow")
+    file = Path(folder, f"{key}-{ROWS_VERSION}.arrow")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(file.with_suffix(".lock"))

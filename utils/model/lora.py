@@ -22,6 +22,12 @@ from dschat.utils.overriding import overridden
 ADAPTER = "default"
 PEFT_PREFIX = "base_model.model."
 STOCK_SCOPES = (STOCK_SCOPE, "layers.")
+UNDERSTOOD_SETTINGS = {
+    "peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode",
+    "r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "bias", "fan_in_fan_out",
+    "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save",
+    "ensure_weight_tying", "eva_config", "runtime_config", "unsloth_fixed",
+}  # fmt: skip
 
 
 def lora_layers(model: nn.Module) -> dict[str, Any]:
@@ -78,16 +84,40 @@ def add_fresh_adapters(packed: PackedModel, tuning: Tuning) -> None:
         nn.init.uniform_(layer.lora_A[ADAPTER].weight, -bound, bound)
 
 
+def _refuse_variants(source: ModelSource) -> None:
+    """Any setting that we do not know might change the logits, in peft's later releases too."""
+    usual = LoraConfig().to_dict()
+    for name, value in (source.adapter or {}).items():
+        if name == "init_lora_weights" and value in (True, False, "gaussian", "orthogonal", "eva"):
+            continue  # the other starts change the base model's weights too
+        if value and name not in UNDERSTOOD_SETTINGS and value != usual.get(name):
+            what = "is a DoRA adapter (use_dora)" if name == "use_dora" else f"sets {name} to {value!r:.40}"
+            raise UserError(f"{source.label} {what}, which dschat does not apply. Merge it with peft first.")
+
+
+def _untie_head(model: Any, copied: list[str]) -> None:
+    """peft changes the head and the embeddings apart, even where the base model ties them."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    layer = head.get_base_layer() if isinstance(head, LoraLayer) else head
+    if layer is None or layer.weight is not embedding.weight:
+        return
+    names = [name for name, module in model.named_modules() if module in (head, embedding)]
+    if layer is not head or any(name.endswith(tuple(copied)) for name in names):
+        layer.weight = nn.Parameter(embedding.weight.data)
+        model.config.tie_word_embeddings = False
+
+
 def add_saved_adapters(packed: PackedModel, source: ModelSource, with_weights: bool) -> None:
+    _refuse_variants(source)
     config = LoraConfig.from_pretrained(source.name)
-    if config.use_dora or getattr(config, "lora_bias", False):
-        raise UserError(f"{source.label} is a DoRA adapter or has LoRA biases. Merge it with peft first.")
+    copied = [] if getattr(config, "ensure_weight_tying", False) else config.modules_to_save or []
     if not isinstance(config.target_modules, str):
         config.target_modules = {name.removeprefix(_backbone_prefix(packed)) for name in config.target_modules}
     config.modules_to_save, config.task_type, config.inference_mode, config.init_lora_weights = None, None, False, True
     _inject(packed, config)
     if any(ADAPTER not in layer.lora_A for layer in lora_layers(packed).values()):
         raise UserError(f"{source.label} adapts an embedding. Merge it with peft first.")
+    _untie_head(packed.model, copied)
     if with_weights:
         _load_saved(packed, source)
 

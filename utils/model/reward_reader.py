@@ -56,7 +56,12 @@ class RewardReader:
 
     def tokens_of_text(self, text: str) -> list[int]:
         ids = encode(self.tokenizer, text)
-        return without_closing_eos(self.tokenizer, ids) if self.source.kind == "value" else ids
+        return without_closing_eos(self.tokenizer, ids) if self.source.kind == "value" else self.up_to_its_score(ids)
+
+    def up_to_its_score(self, ids: list[int]) -> list[int]:
+        """transformers reads a causal classifier, in training too, at the last token that is not its padding."""
+        padding = getattr(self.source.config, "pad_token_id", None) if self.source.kind == "linear_classifier" else None
+        return ids[: max((at + 1 for at, token in enumerate(ids) if token != padding), default=len(ids))]
 
     def tokens_of_rollout(self, text: str, ids: Sequence[int] | None) -> list[int]:
         """`ids` are the actor's own tokens less any closing EOS, if this model shares them."""

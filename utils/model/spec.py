@@ -7,6 +7,7 @@ from dschat.utils.config import STOCK_SCOPE, RunConfig
 from dschat.utils.errors import UserError
 from dschat.utils.model.families import position_limit
 from dschat.utils.model.files.source import ModelSource
+from dschat.utils.model.files.tokenizer import AnswerEnding
 from dschat.utils.packages import require
 
 Head = Literal["language", "value", "classifier"]
@@ -37,6 +38,7 @@ class ModelSpec:
     four_bit: bool = False
     label: int = 0  # the classifier's label that is scored
     record: dict[str, Any] = field(default_factory=dict, compare=False)  # saved with the model, for later steps
+    new_ending: tuple[int, int] | None = None  # an added token that a frozen head must give, and the EOS before it
 
     @staticmethod
     def trained(
@@ -66,6 +68,12 @@ class ModelSpec:
             prefix, rate, decay, rank, scope, config.lora_alpha, lora_rate, config.only_optimize_lora and rank > 0
         )
         return ModelSpec(role, source, head, vocabulary, tuning, dropout, stage, config.offload, four_bit)
+
+    def ending_with(self, ending: AnswerEnding) -> "ModelSpec":
+        is_frozen = self.tuning is not None and self.tuning.only_lora
+        if ending.is_new and ending.former is not None and is_frozen:
+            return replace(self, new_ending=(ending.stop_ids[-1], ending.former))
+        return self
 
     def as_reference(self, offload: bool) -> "ModelSpec":
         return replace(self, role="reference", tuning=None, dropout=None, offload=offload)

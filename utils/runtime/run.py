@@ -76,7 +76,12 @@ class Run:
                 self._know(f"the model in {flag}", digest, by_content=True)
         return self.plan.chunks
 
-    def know_data(self, name: str, digest: str) -> None:
+    def know_data(self, name: str, digest: str, is_composed: bool = False) -> None:
+        """A checkpoint without `has_chats` is from release 0.1, whose digest of composed rows cannot be matched."""
+        manifest: dict[str, Any] = self.checkpoint.manifest if self.checkpoint else {"has_chats": None}
+        if is_composed and "has_chats" not in manifest and manifest["identity"].get(name, digest) != digest:
+            log.warn(f"The checkpoint's release read such rows differently, so {name} cannot be compared with it.")
+            manifest["identity"][name] = digest
         self._know(name, digest, by_content=True)
 
     def _know(self, name: str, value: Any, by_content: bool = False) -> None:
@@ -176,6 +181,7 @@ class Run:
             "skipped_updates": self.skipped,
             "identity": self._identity | models,
             "flags": self.config.values() | sources,
+            "has_chats": self.workload.main.record.get("has_chats"),
             "chunks": asdict(self.plan.chunks),
             "record_sizes": self.records.sizes(),
             "warnings": log.warnings,

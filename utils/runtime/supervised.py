@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dschat.utils import log
 from dschat.utils.config import SupervisedConfig
+from dschat.utils.data.format import Format
 from dschat.utils.data.rows import Rows, load_rows
 from dschat.utils.data.sources import prompt_record
 from dschat.utils.data.splits import RowOrder
@@ -24,7 +25,14 @@ from dschat.utils.engine.trained import Outcome, step_together
 from dschat.utils.job import ranks, watchdog
 from dschat.utils.memory.workload import Workload
 from dschat.utils.model.files.source import ModelSource
-from dschat.utils.model.files.tokenizer import add_token, choose_eos, find_unless_planning, vocabulary_size
+from dschat.utils.model.files.tokenizer import (
+    AnswerEnding,
+    add_token,
+    choose_ending,
+    choose_eos,
+    find_unless_planning,
+    vocabulary_size,
+)
 from dschat.utils.model.spec import Head, ModelSpec
 from dschat.utils.runtime.run import Run
 
@@ -43,13 +51,16 @@ class SupervisedRecipe(ABC):
         self.source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.trust_remote_code, planning)
         ModelSpec("model", self.source, self.head).check_length(config.max_seq_len, "--max_seq_len")
         self.tokenizer = find_unless_planning(self.source, config.tokenizer_name_or_path)
-        if self.tokenizer is not None and self.head == "language":
-            choose_eos(self.tokenizer, self.source, config.eos_token, config.added_token)
+        self.ending = AnswerEnding()
+        if self.head == "language":
+            self.ending = choose_ending(self.tokenizer, self.source, config.eos_token, config.added_token)
         elif self.tokenizer is not None:
             add_token(self.tokenizer, config.added_token)
             if config.eos_token:  # a reward model needs none, and reads an added token as part of the text
                 choose_eos(self.tokenizer, self.source, config.eos_token, None)
-        self.record = prompt_record(config, self.source.record)
+        saved = Format.saved(self.source.record, self.tokenizer)
+        self.format = replace(saved, stop_ids=self.ending.stop_ids).with_flags(config)
+        self.record = prompt_record(config, self.source.record) | self.format.record(saved.has_chats)
         self.position = 0
 
     @abstractmethod
@@ -73,6 +84,7 @@ class SupervisedRecipe(ABC):
 
     def workload(self, config: SupervisedConfig) -> Workload:
         spec = ModelSpec.trained("model", self.source, self.head, vocabulary_size(self.tokenizer), config)
+        spec = spec.ending_with(self.ending)
         record = self.record | ({"closing_text": ""} if self.head == "value" else {})
         models = {"model": replace(spec, record=record)}
         if self.uses_reference:
@@ -92,8 +104,9 @@ class SupervisedRecipe(ABC):
         workload = self.workload(config)
         self.chunks = run.admit(workload, self.workload)
         encoder = RowEncoder(self.tokenizer, self.purpose, config.max_seq_len, config.split_special_tokens)
-        self._data, held_out = load_rows(config, encoder, self.record["prompt_template"], whole_paths)
-        run.know_data("the data in --data_path", self._data.digest)
+        self._data, held_out = load_rows(config, encoder, self.record["prompt_template"], whole_paths, self.format)
+        run.know_data("the data in --data_path", self._data.digest, self._data.is_composed)
+        workload.main.record.update(self.format.record(self._data.has_chats))
         self._batch, self._order = workload.items * ranks.count(), RowOrder(len(self._data), config.seed)
         self._end = math.inf if config.max_steps else len(self._data) * config.num_train_epochs
         self.updates = config.max_steps or math.ceil(self._end / self._batch)

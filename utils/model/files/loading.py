@@ -23,6 +23,7 @@ from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel, Va
 from dschat.utils.model.spec import ModelSpec
 
 BACKBONE_PREFIX = r"^rwtranr?sformer\."  # older DeepSpeed-Chat checkpoints have the extra r
+NEW_ENDING_BOLDNESS = 2.0
 AUTO_CLASSES = {"language": AutoModelForCausalLM, "value": AutoModel, "classifier": AutoModelForSequenceClassification}
 
 
@@ -126,8 +127,19 @@ def _grow_embeddings(model: PreTrainedModel, vocabulary: int) -> None:
             layer.weight.data[rows:] = layer.weight.data[:rows].mean(0, dtype=torch.float32)
 
 
+def _start_new_ending(head: nn.Linear, token: int, former: int) -> None:
+    """A frozen mean row can never have the top logit. A bolder copy of the old EOS's row has it wherever that EOS would
+    have had it, so adapters alone can learn where to end."""
+    for parameter in head.parameters():
+        rows, mean = parameter.data.clone(), parameter.data.mean(0, dtype=torch.float32)
+        rows[token] = mean + NEW_ENDING_BOLDNESS * (rows[former] - mean)
+        parameter.data = rows
+
+
 def _assemble(spec: ModelSpec, model: PreTrainedModel, value_head: Tensor | None, with_weights: bool) -> PackedModel:
     _grow_embeddings(model, spec.vocabulary)
+    if spec.new_ending:
+        _start_new_ending(model.get_output_embeddings(), *spec.new_ending)
     faster_layers.use_torch_kernels(model)
     if spec.head == "classifier":
         keep_logits_in_float32([module for module in model.modules() if isinstance(module, nn.Linear)][-1])

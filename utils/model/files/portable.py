@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from dschat.utils.model.families import family_of
 from dschat.utils.model.files.source import RECORD_KEY
@@ -23,16 +23,30 @@ def _old_rope_keys(model: PreTrainedModel) -> dict[str, Any]:
     return keys
 
 
+def write_generation_config(settings: dict[str, Any], tokenizer: Tokenizer, folder: Path, stop_ids: list[int]) -> Any:
+    """The folder's own sampling defaults stay. Returns `eos_token_id` as it was written."""
+    listed = settings.get("eos_token_id")
+    ids = list(dict.fromkeys([*(stop_ids or (listed if isinstance(listed, list) else [])), tokenizer.eos_token_id]))
+    settings = {name: value for name, value in settings.items() if name != "_from_model_config"}
+    settings |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": ids if len(ids) > 1 else ids[0]}
+    (folder / "generation_config.json").write_text(
+        json.dumps(settings | {"pad_token_id": padding_id(tokenizer)}, indent=2)
+    )
+    return settings["eos_token_id"]
+
+
 def write_config(
-    model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, dtype: str, record: dict[str, Any]
-) -> None:
-    settings = json.loads(model.config.to_json_string()) | _old_rope_keys(model)
+    model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, dtype: str, record: dict[str, Any],
+    generation_settings: dict[str, Any] | None = None,
+) -> None:  # fmt: skip
+    """The record's `stop_ids` go where transformers looks for them."""
+    settings, record = json.loads(model.config.to_json_string()) | _old_rope_keys(model), dict(record)
+    stop_ids = record.pop("stop_ids", [])
     settings |= {"dtype": dtype, "torch_dtype": dtype, "_name_or_path": tokenizer.name_or_path, RECORD_KEY: record}
     settings.pop("quantization_config", None)
     if model.can_generate():
-        settings |= {"architectures": [type(model).__name__], "eos_token_id": tokenizer.eos_token_id}
-        ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-        GenerationConfig(**ids, pad_token_id=padding_id(tokenizer)).save_pretrained(folder)
+        eos = write_generation_config(generation_settings or {}, tokenizer, folder, stop_ids)
+        settings |= {"architectures": [type(model).__name__], "eos_token_id": eos}
     (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True))
 
 

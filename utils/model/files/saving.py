@@ -59,8 +59,9 @@ class ModelWriter:
         if has_adapters := bool(lora.lora_layers(self.model)):
             write_one_file(self._adapter_weights(), folder and folder / "adapter" / "adapter_model.safetensors")
         if folder:
+            spec, dtype = self.model.spec, str(self.dtype).partition(".")[2]
             portable.write_config(
-                self.model.model, self.tokenizer, folder, str(self.dtype).partition(".")[2], self.model.spec.record
+                self.model.model, self.tokenizer, folder, dtype, spec.record, spec.source.generation_settings
             )
             portable.write_tokenizer(self.tokenizer, folder, with_vocabulary_files=as_bin)
             for file in self.model.spec.source.code_files():
@@ -114,6 +115,8 @@ class ModelWriter:
             if self.model.spec.source.adapter
             else set()
         )
+        if self.model.spec.new_ending:
+            inherited |= set(self.model.model.get_output_embeddings().parameters())
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad or parameter in inherited:
                 yield lora.PEFT_PREFIX + lora.saved_name(name), self._checked(name, self.fetch(name, parameter))
@@ -122,8 +125,13 @@ class ModelWriter:
         settings = copy.copy(self.model.model.peft_config[lora.ADAPTER])
         settings.base_model_name_or_path = self.model.spec.source.base.name
         settings.task_type = None if isinstance(self.model, ValueModel) else "CAUSAL_LM"
+        source, record = self.model.spec.source, dict(self.model.spec.record)
+        stop_ids = record.pop("stop_ids", [])
+        if not isinstance(self.model, ValueModel):
+            settings.modules_to_save = (source.adapter or {}).get("modules_to_save")  # peft unties the head by them
+            portable.write_generation_config(source.generation_settings, self.tokenizer, folder, stop_ids)
         settings.save_pretrained(folder)
-        (folder / "dschat.json").write_text(json.dumps(self.model.spec.record))
+        (folder / "dschat.json").write_text(json.dumps(record))
         portable.write_tokenizer(self.tokenizer, folder, with_vocabulary_files=False)
 
 

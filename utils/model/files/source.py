@@ -113,6 +113,11 @@ class ModelSource:
     def record(self) -> dict[str, Any]:
         return self.settings.get(RECORD_KEY, {})
 
+    @cached_property
+    def generation_settings(self) -> dict[str, Any]:
+        """Its stop ids and sampling defaults."""
+        return self.read_json("generation_config.json") or (self.base.generation_settings if self.adapter else {})
+
     @property
     def has_own_code(self) -> bool:
         return "auto_map" in self.settings and self.settings.get("model_type") not in CONFIG_MAPPING

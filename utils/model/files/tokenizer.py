@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
@@ -81,16 +81,44 @@ def choose_eos(tokenizer: Tokenizer, source: ModelSource, eos_token: str | None,
             add_token(tokenizer, former)
     if tokenizer.eos_token_id is None:
         raise UserError(f"The tokenizer of {source.label} has no EOS token. Name one of its tokens with --eos_token.")
+    listed = _listed_stop_ids(tokenizer, source)
     in_config = source.settings.get("eos_token_id")
-    if not chosen and in_config is not None and tokenizer.eos_token_id not in _as_list(in_config):
+    if not chosen and in_config is not None and not {*_as_list(in_config)} & {tokenizer.eos_token_id, *listed}:
         log.warn(
             f"config.json of {source.label} has eos_token_id {in_config}, but the tokenizer's EOS is "
             f"{tokenizer.eos_token_id} ({tokenizer.eos_token}). The tokenizer's is used; --eos_token names another."
         )
 
 
-def _as_list(ids: int | list[int]) -> list[int]:
-    return ids if isinstance(ids, list) else [ids]
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+
+
+def _listed_stop_ids(tokenizer: Tokenizer, source: ModelSource) -> list[int]:
+    """A lone id that is an ordinary word, the BOS or padding is a config's leftover default, and does not count."""
+    lists = [_as_list(settings.get("eos_token_id")) for settings in (source.generation_settings, source.settings)]
+    others = {tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id} - {tokenizer.eos_token_id}
+    markers = tokenizer.added_tokens_decoder.keys() - others
+    return list(dict.fromkeys(token for ids in lists for token in ids if len(ids) > 1 or token in markers))
+
+
+class AnswerEnding(NamedTuple):
+    stop_ids: tuple[int, ...] = ()  # what the saved model will list
+    former: int | None = None  # the EOS that an added token has replaced
+    is_new: bool = False  # whether the tokenizer has had to learn the token
+
+
+def choose_ending(
+    tokenizer: Tokenizer | None, source: ModelSource, eos_token: str | None, added_token: str | None
+) -> AnswerEnding:
+    """Sets the tokenizer's EOS. --eos_token replaces the model's stop ids, and an added token joins a list of them."""
+    if tokenizer is None:  # a plan needs none
+        return AnswerEnding()
+    listed, former, size = _listed_stop_ids(tokenizer, source), tokenizer.eos_token_id, len(tokenizer)
+    choose_eos(tokenizer, source, eos_token, added_token)
+    kept = [] if eos_token or listed == [former] else listed
+    stop_ids = tuple(dict.fromkeys([*kept, tokenizer.eos_token_id]))
+    return AnswerEnding(stop_ids, None if eos_token or not added_token else former, len(tokenizer) > size)
 
 
 def padding_id(tokenizer: Tokenizer) -> int:
@@ -107,7 +135,13 @@ def same_tokens(first: Tokenizer, second: Tokenizer) -> bool:
 
 
 def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = True) -> list[int]:
-    return tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+    ids = tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+    return with_one_bos(tokenizer, ids) if add_special_tokens else ids
+
+
+def with_one_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """A tokenizer adds its BOS even to a text that starts with one."""
+    return ids[1:] if len(ids) > 1 and ids[0] == ids[1] == tokenizer.bos_token_id else ids
 
 
 def decode(tokenizer: Tokenizer, ids: Sequence[int], with_special_tokens: bool = False) -> str:
