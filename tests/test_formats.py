@@ -109,6 +109,15 @@ def test_a_checkpoint_of_release_01_resumes_though_its_rows_are_read_better_now(
     assert tiny.metrics(tmp_path / "out", "step") == [1, 2] and "cannot be compared" in " ".join(log.warnings)
 
 
+def test_a_reward_model_that_was_trained_on_chats_scores_a_text_prompt_as_a_chat(tmp_path, supervised, capsys):
+    row = {"chosen": say("cat", "red"), "rejected": say("cat", "blue")}
+    data = tiny.write_jsonl(tmp_path / "d.jsonl", [row] * 16)
+    flags = supervised | {"model_name_or_path": chats.model(tmp_path / "start", "gemma"), "data_path": data}
+    tiny.run("reward", **flags | {"eval_data_path": data}, output_dir=tmp_path / "out")
+    wanted = tiny.metrics(tmp_path / "out")[-1]["eval_chosen_score"]
+    assert scored(capsys, tmp_path / "out", "cat", "red") == pytest.approx(wanted, abs=1e-4)
+
+
 def test_a_reward_model_with_another_format_reads_the_row_as_it_was_trained(
     tmp_path, tuned, supervised, rlhf, one_prompt, capsys
 ):

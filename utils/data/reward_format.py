@@ -26,7 +26,9 @@ class RewardFormat:
             self.format = Format(tokenizer, prompt_format="chat" if self.is_known else None)
         else:
             self.format = replace(actor, tokenizer=tokenizer)
-        self.format = replace(self.format, prompt_format=self.format.prompt_format or "plain")
+        # Text stays text beside an actor that was trained on chats too: their data may have held rows of both kinds.
+        usual = "chat" if record.get("has_chats") and not (actor and actor.has_chats) else "plain"
+        self.format = replace(self.format, prompt_format=self.format.prompt_format or usual)
 
     def differs_from(self, actor: Format, shares_tokens: bool) -> tuple[bool, bool]:
         """Whether it must lay out a text row anew, and a chat, instead of reading what the actor has read."""
