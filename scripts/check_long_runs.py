@@ -1,5 +1,6 @@
 """Checks too slow for the test suite, on CPU with random weights: python scripts/check_long_runs.py [CHECK ...]"""
 
+import json
 import os
 import random
 import subprocess
@@ -17,6 +18,8 @@ import psutil
 from random_models import config_of, read_jsonl, save_actor, save_reward_model, save_rows, spread
 
 TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 512}
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }} : {{ m.content }} {{ eos_token }} {% endfor %}"
+CHAT_TEMPLATE += "{% if add_generation_prompt %}assistant : {% endif %}"
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
 
 
@@ -141,29 +144,37 @@ def load_peak(folder: Path) -> None:
 def prepare_rows(file: str, model: str) -> None:
     from transformers import AutoTokenizer
 
-    from dschat.step1_supervised_finetuning.main import WHOLE_TEXTS
+    from dschat.step1_supervised_finetuning.main import ASSISTANT_TURNS, WHOLE_TEXTS
     from dschat.utils.config import DataFlags
     from dschat.utils.data.rows import load_rows
     from dschat.utils.data.tokenizing import RowEncoder
     from dschat.utils.memory.machine import GIB, peak_host_bytes
 
-    start = time.perf_counter()
-    load_rows(
-        DataFlags(data_path=(file,), data_output_path=f"{file}.cache"),
-        RowEncoder(AutoTokenizer.from_pretrained(model), WHOLE_TEXTS, 512),
-        None,
-    )
+    tokenizer, purpose = AutoTokenizer.from_pretrained(model), ASSISTANT_TURNS if "chats" in file else WHOLE_TEXTS
+    tokenizer.chat_template, start = CHAT_TEMPLATE, time.perf_counter()
+    load_rows(DataFlags(data_path=(file,), data_output_path=f"{file}.cache"), RowEncoder(tokenizer, purpose, 512), None)
     print(
-        f"{Path(file).stem} rows: {time.perf_counter() - start:.1f} s, peak {peak_host_bytes() / GIB:.2f} GiB.",
+        f"{Path(file).stem}: {time.perf_counter() - start:.1f} s, peak {peak_host_bytes() / GIB:.2f} GiB.",
         file=sys.stderr,
     )
 
 
 def data_scaling(folder: Path) -> None:
     model = save_actor(folder / "actor", config_of("gpt_neox", **TINY))
-    for rows in (20_000, 200_000):
-        file = save_rows(folder / f"{rows}.jsonl", spread(rows, 20, 100), with_answers=True)
-        subprocess.run([sys.executable, __file__, "--prepare", file, model], check=True, stdout=subprocess.DEVNULL)
+    files = [
+        save_rows(folder / f"{rows} rows of {words} words.jsonl", spread(rows, words // 3, words * 5 // 3), True)
+        for rows, words in ((20_000, 60), (200_000, 60), (500, 3_000), (500, 30_000))
+    ]
+    texts = read_jsonl(Path(files[0]))
+    for turns in (10, 100):
+        with (file := folder / f"1000 chats of {turns} turns.jsonl").open("w") as stream:
+            for start in range(1000):
+                said = [text for row in texts[start : start + turns] for text in (row["prompt"], row["chosen"])]
+                chat = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(said)]
+                print(json.dumps({"messages": chat}), file=stream)
+        files.append(str(file))
+    for name in files:
+        subprocess.run([sys.executable, __file__, "--prepare", name, model], check=True, stdout=subprocess.DEVNULL)
 
 
 if __name__ == "__main__":

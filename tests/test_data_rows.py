@@ -5,9 +5,9 @@ import pytest
 import tiny
 
 from dschat.compat.supervised import PURPOSES
-from dschat.utils.config import DataFlags
+from dschat.utils.config import DataFlags, parse_shares
 from dschat.utils.data.rows import load_rows
-from dschat.utils.data.splits import parse_shares, split_rows
+from dschat.utils.data.splits import split_rows
 from dschat.utils.data.tokenizing import RowEncoder
 from dschat.utils.errors import UserError
 
