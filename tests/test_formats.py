@@ -1,7 +1,9 @@
 """The format and the stop ids from step to step: saved, followed, and read by each model in its own way."""
 
 import json
+import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import chats
@@ -106,6 +108,21 @@ def test_a_checkpoint_of_release_01_resumes_though_its_rows_are_read_better_now(
         tiny.run("sft", **flags)
     file.write_text(json.dumps({name: value for name, value in manifest.items() if name != "has_chats"}))
     tiny.run("sft", **flags)
+    assert tiny.metrics(tmp_path / "out", "step") == [1, 2] and "cannot be compared" in " ".join(log.warnings)
+
+
+def test_a_checkpoint_of_release_01_resumes_on_any_data_that_has_not_been_touched(tmp_path, supervised):
+    data = tiny.write_jsonl(tmp_path / "d.jsonl", tiny.pairs(16))
+    flags = supervised | {"data_path": tmp_path / "d.jsonl", "save_steps": 1, "resume": True}
+    tiny.run("sft", **flags | {"max_steps": 1}, output_dir=tmp_path / "out")
+    file = tmp_path / "out/checkpoints/step-1/checkpoint.json"
+    manifest = {name: value for name, value in json.loads(file.read_text()).items() if name != "has_chats"}
+    manifest["identity"]["the data in --data_path"] = "as release 0.1 read it"
+    file.write_text(json.dumps(manifest))
+    for change, age in (({"prompt_template": "Q: {prompt}"}, 9), ({}, -9), ({}, 9)):
+        os.utime(data, (0, file.stat().st_mtime - age))
+        with pytest.raises(UserError, match="the data in") if change or age < 0 else nullcontext():
+            tiny.run("sft", **flags | change, output_dir=tmp_path / "out")
     assert tiny.metrics(tmp_path / "out", "step") == [1, 2] and "cannot be compared" in " ".join(log.warnings)
 
 

@@ -1,5 +1,6 @@
 """What every training run does around its updates: fit, resume, record, save and stop."""
 
+import json
 import random
 import time
 from collections.abc import Iterator, Mapping
@@ -32,6 +33,21 @@ from dschat.utils.runtime import checkpoints, output_folder
 from dschat.utils.runtime.records import Records
 
 MAX_SKIPS_IN_A_ROW = 5
+# Those of release 0.1 that decide a run's rows.
+DATA_FLAGS = [
+    "data_path",
+    "sft_only_data_path",
+    "eval_data_path",
+    "unsupervised_dataset_name",
+    "data_encoding",
+    "prompt_column",
+    "chosen_column",
+    "rejected_column",
+    "prompt_template",
+    "split_special_tokens",
+    "eos_token",
+    "tokenizer_name_or_path",
+]
 
 
 class Progress(Protocol):
@@ -77,12 +93,24 @@ class Run:
         return self.plan.chunks
 
     def know_data(self, name: str, digest: str, is_composed: bool = False) -> None:
-        """A checkpoint without `has_chats` is from release 0.1, whose digest of composed rows cannot be matched."""
+        """Release 0.1 read composed rows and some files differently, so its digest of them cannot be matched."""
         manifest: dict[str, Any] = self.checkpoint.manifest if self.checkpoint else {"has_chats": None}
-        if is_composed and "has_chats" not in manifest and manifest["identity"].get(name, digest) != digest:
+        is_old = "has_chats" not in manifest
+        if is_old and manifest["identity"].get(name, digest) != digest and (is_composed or self._data_is_untouched()):
             log.warn(f"The checkpoint's release read such rows differently, so {name} cannot be compared with it.")
             manifest["identity"][name] = digest
         self._know(name, digest, by_content=True)
+
+    def _data_is_untouched(self) -> bool:
+        """Whether the same flags name the data, and none of its files has been written since the checkpoint."""
+        assert self.checkpoint
+        before, now = self.checkpoint.manifest["flags"], json.loads(json.dumps(self.config.values()))
+        names = [name for name in DATA_FLAGS if name in before]
+        paths = [path for name in names if name.endswith(("_path", "_name")) for path in np.atleast_1d(now[name] or [])]
+        files = [file for path in paths for file in (Path(path.partition(":")[0]), *Path(path).rglob("*"))]
+        saved = (self.checkpoint.folder / checkpoints.MANIFEST).stat().st_mtime
+        is_newer = any(file.is_file() and file.stat().st_mtime > saved for file in files)
+        return not is_newer and all(before[name] == now.get(name) for name in names)
 
     def _know(self, name: str, value: Any, by_content: bool = False) -> None:
         self._identity[name] = value
