@@ -1,5 +1,6 @@
 """Checks too slow for the test suite, on CPU with random weights: python scripts/check_long_runs.py [CHECK ...]"""
 
+import gc
 import json
 import os
 import random
@@ -151,6 +152,7 @@ def prepare_rows(file: str, model: str) -> None:
     from dschat.utils.memory.machine import GIB, peak_host_bytes
 
     tokenizer, purpose = AutoTokenizer.from_pretrained(model), ASSISTANT_TURNS if "chats" in file else WHOLE_TEXTS
+    gc.freeze()  # as a run has done by now
     tokenizer.chat_template, start = CHAT_TEMPLATE, time.perf_counter()
     load_rows(DataFlags(data_path=(file,), data_output_path=f"{file}.cache"), RowEncoder(tokenizer, purpose, 512), None)
     print(

@@ -114,3 +114,20 @@ def test_long_rows_are_tokenized_a_few_at_a_time(load, monkeypatch):
     monkeypatch.setattr(RowEncoder, "encode", lambda self, rows: sizes.append(len(rows)) or encode(self, rows))
     monkeypatch.setattr("dschat.utils.data.token_cache.BATCH_CHARACTERS", 1000)
     assert len(load([{"prompt": "cat " * 100}] * 7)[0]) == 7 and sizes == [3, 3, 1]
+
+
+@pytest.mark.parametrize("purpose", ["answers_only", "dpo"])
+def test_long_rows_open_with_the_tokens_of_their_whole_text_which_is_never_tokenized(load, monkeypatch, purpose):
+    draw, own = random.Random(0), tiny.tokenizer()
+
+    def text(words):
+        return "".join(f" {word}" for word in draw.choices(tiny.WORDS, k=words))
+
+    data = [{"prompt": text(3), "chosen": " red" + text(3000), "rejected": " lamp" + text(n)} for n in (1, 250, 3000)]
+    lengths, call = [], type(own).__call__
+    monkeypatch.setattr(type(own), "__call__", lambda *a, **k: lengths.extend(map(len, a[1])) or call(*a, **k))
+    _, rows = load(data, purpose)
+    assert max(lengths) < 2000
+    for row, given in zip(rows, data, strict=True):
+        assert row.tokens == own(given["prompt"] + given["chosen"])["input_ids"][:32]
+        assert purpose != "dpo" or row.rejected == [*own(given["prompt"] + given["rejected"])["input_ids"], 0][:32]

@@ -17,6 +17,8 @@ from dschat.utils.errors import UserError
 from dschat.utils.model.files.tokenizer import Tokenizer, decode, encode, keep_end, with_one_bos, without_closing_eos
 
 DIALOGUE_REPLY = re.compile(rf"(?s){REPLY_CUE}(.*?)(?=\n\nHuman:)")
+SPARE_TOKENS = 128  # past the limit, so that where a long text is cut off cannot change the tokens before the limit
+MOST_CHARACTERS_A_TOKEN = 8  # in usual text
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,16 @@ class RowEncoder:
         ]
         return [with_one_bos(self.tokenizer, ids) for ids in rows]
 
+    def _opening_ids(self, texts: Sequence[str], is_chat: bool) -> list[list[int]]:
+        """Text that will lose its end is tokenized only a little past the limit."""
+        enough = self.max_tokens + SPARE_TOKENS
+        reach = enough * MOST_CHARACTERS_A_TOKEN if self.purpose.answers else None
+        openings = [text[:reach] for text in texts]
+        return [
+            ids if len(ids) >= enough or len(opening) == len(text) else self.ids([text], is_chat)[0]
+            for text, opening, ids in zip(texts, openings, self.ids(openings, is_chat), strict=True)
+        ]
+
     def continued(self, answered: Answered, context: list[int], whole: list[int], is_chat: bool) -> list[int]:
         """Starts with the prompt's own tokens, as a rollout does, even where the answer would have merged with them."""
         whole = whole if is_chat else without_closing_eos(self.tokenizer, whole)
@@ -139,7 +151,8 @@ class RowEncoder:
             lead, ids = self.tokenizer([anchor, anchor + rest], add_special_tokens=False, verbose=False, **split)[
                 "input_ids"
             ]
-            if decode(self.tokenizer, context + ids[len(lead) :], with_special_tokens=True) == wanted:
+            found = decode(self.tokenizer, context + ids[len(lead) :], with_special_tokens=True)
+            if found == wanted or (len(whole) > self.max_tokens and found.startswith(wanted)):  # `whole` may be cut
                 return context + ids[len(lead) :]
         return whole
 
@@ -153,7 +166,8 @@ class RowEncoder:
             own = [example for example in examples if example.is_chat == is_chat]
             texts = {text for example in own for text in self.texts(example) if text}
             texts |= {answer.context for example in own for answer in self._answers(example) if answer}
-            tokens |= {(text, is_chat): ids for text, ids in zip(texts, self.ids(list(texts), is_chat), strict=True)}
+            rows = self._opening_ids(list(texts), is_chat)
+            tokens |= {(text, is_chat): ids for text, ids in zip(texts, rows, strict=True)}
         return tokens
 
     def encode(self, examples: list[Example]) -> list[Encoded]:
@@ -248,12 +262,14 @@ class RowEncoder:
         if not (format and whole and (turns := len(whole.turn_starts()))):
             return None
 
-        def encoded(conversation: Any) -> Encoded:
+        unmasked = replace(self, purpose=replace(self.purpose, skips_others=False))  # a length needs no masks
+
+        def encoded(conversation: Any, encoder: RowEncoder = self) -> Encoded:
             shorter = format.render(conversation, self.purpose.answers)
-            return self._encode(shorter, self._tokens([shorter]))
+            return encoder._encode(shorter, self._tokens([shorter]))
 
         def is_long(count: int) -> bool:
-            return bool(encoded(whole.with_last_turns(count)).notes & (Note.CUT | Note.TOO_LONG))
+            return bool(encoded(whole.with_last_turns(count), unmasked).notes & (Note.CUT | Note.TOO_LONG))
 
         most = 1
         while most < turns and not is_long(most):  # from the short end, so that the work does not grow with the chat
