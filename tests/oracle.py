@@ -281,23 +281,33 @@ class Rlhf:
     def rewards(self, sample):
         return F.pad(torch.tensor([sample.score]), (len(sample.kl) - 1, 0)) - self.kl_ctl * sample.kl
 
+    def advantages_and_returns(self, sample):
+        advantages = gae(self.rewards(sample), sample.values, self.flags.gamma, self.lam)
+        return advantages, advantages + sample.values
+
+    def critic_loss(self, new, old, returns):
+        near = old + (new - old).clamp(-self.flags.cliprange_value, self.flags.cliprange_value)
+        return torch.maximum((new - returns) ** 2, (near - returns) ** 2).mean() / 2
+
+    def actor_loss(self, new, old, advantages):
+        ratio = (new - old).exp()
+        clipped = ratio.clamp(1 - self.flags.cliprange, 1 + self.flags.cliprange)
+        return -torch.minimum(ratio * advantages, clipped * advantages).mean()
+
     def update(self, samples, number, blocks):
         flags, texts = self.flags, [sample.text for sample in samples]
         mask = mask_from([sample.start for sample in samples], texts)
         if self.critic:
-            advantages = torch.cat([gae(self.rewards(s), s.values, flags.gamma, self.lam) for s in samples])
-            old, new = torch.cat([sample.values for sample in samples]), self.values(texts)[mask]
-            near, returns = old + (new - old).clamp(-flags.cliprange_value, flags.cliprange_value), advantages + old
-            self.trainers["critic"].step(torch.maximum((new - returns) ** 2, (near - returns) ** 2).mean() / 2)
+            advantages, returns = map(torch.cat, zip(*map(self.advantages_and_returns, samples), strict=True))
+            old = torch.cat([sample.values for sample in samples])
+            self.trainers["critic"].step(self.critic_loss(self.values(texts)[mask], old, returns))
         else:
             advantages = torch.cat([sample.advantage.expand(len(sample.old)) for sample in samples])
         if number <= flags.critic_warmup_steps:
             return
         if flags.whiten_advantages:
             advantages = (advantages - advantages.mean()) / advantages.std(correction=0)
-        ratio = (self.actor(texts)[mask] - torch.cat([sample.old for sample in samples])).exp()
-        clipped = ratio.clamp(1 - flags.cliprange, 1 + flags.cliprange)
-        loss = -torch.minimum(ratio * advantages, clipped * advantages).mean()
+        loss = self.actor_loss(self.actor(texts)[mask], torch.cat([sample.old for sample in samples]), advantages)
         if flags.unsupervised_dataset_name:
             assert len(blocks) == len(samples)
             loss = loss - flags.unsup_coef * self.actor(blocks).mean()

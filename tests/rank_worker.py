@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import own_loops
 import tiny
 import torch
 import torch.distributed as dist
@@ -60,7 +61,10 @@ def run_case(case):
         spies.append(
             stack.enter_context(patch.object(backend, "all_gather_function", wraps=backend.all_gather_function))
         )
-        tiny.run(case["command"], *case["argv"])
+        if hasattr(own_loops, case["command"]):
+            getattr(own_loops, case["command"])(own_loops.parse(case["argv"]))
+        else:
+            tiny.run(case["command"], *case["argv"])
         return {"gathers": sum(spy.call_count for spy in spies)}
 
 

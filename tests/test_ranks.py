@@ -5,7 +5,9 @@ import re
 import subprocess
 import sys
 import time
+from argparse import Namespace
 
+import own_loops
 import pytest
 import rank_worker
 import tiny
@@ -13,6 +15,7 @@ import torch
 
 pytestmark = pytest.mark.xdist_group("ranks")
 MAIN = "training/step3_rlhf_finetuning/main.py"
+OWN_SCRIPTS = ["own_sft", "own_reward", "own_dpo", "own_rlhf"]
 SETTINGS = {
     **{f"zero{stage}-{rank}": (stage, rank, {}) for stage in range(4) for rank in (0, 4)},
     "offload2": (2, 0, {"offload": True}),
@@ -148,7 +151,15 @@ def two_ranks(tmp_path_factory, store, flags_for, common):
         "rlhf",
         sharded | own | {"actor_model_name_or_path": folder / "case-c", "max_steps": 2, "max_prompt_seq_len": 48},
     )
+    cases |= {name: (name.partition(" ")[0], flags) for name, flags in own_scripts(flags_for).items()}
     return folder, *launch(folder, cases)
+
+
+def own_scripts(flags_for):
+    sft, rlhf = flags_for("sft", 0, 0, 1), flags_for("rlhf", 0, 0, 1)
+    flags = {"model": sft["model_name_or_path"], "reward": rlhf["critic_model_name_or_path"]}
+    flags |= {"data_path": sft["data_path"].replace("uneven", "train"), "data_output_path": sft["data_output_path"]}
+    return {f"{name} {stage}": flags | {"stage": stage} for name in OWN_SCRIPTS for stage in (0, 3)}
 
 
 def variants(folder):
@@ -271,6 +282,22 @@ def test_one_ranks_nan_reward_is_skipped_and_case_c_feeds_ppo(two_ranks):
     assert all(tensor.isfinite().all() for tensor in tiny.weights(folder / "nan-reward/actor").values())
     assert tiny.metrics(folder / "case-c", "step") == [1, 2, 3] and tiny.metrics(folder / "after-c", "step") == [1, 2]
     assert {tensor.dtype for tensor in tiny.weights(folder / "case-c").values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("name", OWN_SCRIPTS)
+def test_scripts_on_the_originals_names_train_alike_and_save_from_rank_0(tmp_path, two_ranks, flags_for, name):
+    flags = own_scripts(flags_for)[f"{name} 0"]
+    getattr(own_loops, name)(Namespace(**flags, output_dir=tmp_path))
+    for two in (two_ranks[0] / f"{name} {stage}" for stage in (0, 3)):
+        if name == "own_rlhf":
+            for role in ("actor", "actor_ema"):
+                tiny.assert_same_training(tmp_path / role, two / role, flags["model"])
+            tiny.assert_same_weights(tmp_path / "critic", two / "critic", tolerance=0.03)
+            continue
+        losses = json.loads((two / "losses.json").read_text())
+        assert losses == pytest.approx(json.loads((tmp_path / "losses.json").read_text()), rel=1e-3)
+        assert losses[0] == losses[1] and losses[-1] < 0.97 * losses[0]
+        tiny.assert_same_weights(tmp_path, two, tolerance=1e-3)
 
 
 def srun(flags):

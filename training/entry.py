@@ -47,14 +47,18 @@ def _status_file(argv: Sequence[str]) -> str | None:
     return parser.parse_known_args(argv)[0].status_file
 
 
+def use_expandable_segments() -> None:
+    """Rollouts and training take turns with most of the card; without this, freed blocks fragment."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
 def run_module(name: str, argv: Sequence[str], **options: Any) -> NoReturn:
     """Runs a module's `main(argv)`, and exits with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the log quotes the data, whatever the locale
     sys.stdout, sys.stderr = ClosablePipe(sys.stdout), ClosablePipe(sys.stderr)
-    # Rollouts and training take turns with most of the card; without this, freed blocks fragment.
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    use_expandable_segments()
     try:
         ending.report_to(_status_file(argv))
         require_dependencies()

@@ -35,6 +35,7 @@ from dschat.utils.engine.passes import Runnables
 from dschat.utils.engine.trained import Outcome, Trained
 from dschat.utils.job import ranks
 from dschat.utils.overriding import overridden
+from dschat.utils.packing import on_device
 from dschat.utils.runtime.run import Run
 
 Sample = Any  # release 0.1's, which today's stages read as one of their own
@@ -80,6 +81,7 @@ class Learner(LearningState):
     def __init__(self, engine: DeepSpeedRLHFEngine, config: RLHFConfig, function: RewardFunction | None = None) -> None:
         self.engine, self.device, self.rewards = engine, ranks.device(), Rewards(engine, config, function)
         self.lam, self.clock = advantages.gae_lambda(config, engine), Stopwatch()
+        self.given_losses: dict[Sample, dict[str, Any]] = {}  # by name, where a trainer's own methods have made them
         super().__init__(config)
 
     @property
@@ -129,6 +131,15 @@ class Learner(LearningState):
     def losses(self, samples: list[Sample], whitened: dict[Sample, np.ndarray] | None = None) -> dict[str, Tensor]:
         batch = training_pass(self.engine, samples, replace(self.config, lam=self.lam), self.kl_ctl, whitened)
         terms = {name: loss.terms for name, loss in compute_losses(batch, self.config).items()}
+        for name in self.given_losses.get(samples[0], ()):
+            given = [self.given_losses[sample][name] for sample in samples]
+            outputs = batch.logprobs if name == "actor_loss" else batch.values
+            assert outputs is not None
+            slopes = on_device(np.concatenate([loss.slopes for loss in given]), self.device)
+            values = on_device(
+                np.repeat(np.array([loss.value for loss in given], np.float32), batch.lengths), self.device
+            )
+            terms[name] = values + slopes * (outputs - outputs.detach())
         return {"critic_loss": torch.zeros_like(batch.advantages)} | terms
 
     def text_losses(self, blocks: Sequence[list[int]]) -> Tensor:

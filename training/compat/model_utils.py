@@ -1,39 +1,33 @@
 """DeepSpeed-Chat's model helpers, for scripts that import them. Nothing in dschat uses this module."""
 
+from types import MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import nn
 from transformers import PreTrainedModel
 
-from dschat.utils.model.files.loading import load_mapped, place
+from dschat.compat.critic_model import CriticModel as CriticModel
+from dschat.utils.engine import zero
+from dschat.utils.job.ranks import DTYPES
+from dschat.utils.model.files.loading import load_mapped, place, wrap_loaded
 from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.files.tokenizer import Tokenizer, vocabulary_size
+from dschat.utils.model.logprobs import keep_logits_in_float32
 from dschat.utils.model.packed import PackedModel, ValueModel
 from dschat.utils.model.reward_reader import RewardReader
 from dschat.utils.model.spec import Head, ModelSpec, Tuning
-from dschat.utils.packing import Pack
 
 CPU = torch.device("cpu")
+# The type and offload of each model that was sharded as it loaded, which adapters that come later must match.
+SHARDED_BY: WeakKeyDictionary[nn.Module, tuple[torch.dtype, bool]] = WeakKeyDictionary()
 
 
-class CriticModel(ValueModel):
-    eos_token_id: int | None
-
-    def forward_value(
-        self, input_ids: Tensor, attention_mask: Tensor, return_value_only: bool = False, prompt_length: int = 0
-    ) -> Any:
-        """Values are 0 on padding. The score is read at the last real token before any closing EOS."""
-        mask = attention_mask.bool()
-        texts = [ids[kept].tolist() for ids, kept in zip(input_ids, mask, strict=True)]
-        pack = Pack.of(texts, [range(len(text)) for text in texts], input_ids.device)
-        packed = self(pack)
-        values = packed.new_zeros(mask.shape).masked_scatter(mask, packed)
-        if return_value_only:
-            return values
-        closes = [len(text) > 1 and text[-1] == self.eos_token_id for text in texts]
-        scores = [row[-1 - closed] for row, closed in zip(packed.split(pack.counts), closes, strict=True)]
-        return {"values": values, "chosen_end_scores": torch.stack(scores)}
+def packed_view(model: Any, to_save: bool = False) -> PackedModel:
+    """Of any model that a script may hold, on an engine or not."""
+    module = getattr(model, "module", model)
+    return module if isinstance(module, PackedModel) else (wrap_loaded if to_save else PackedModel)(module)
 
 
 def _load(
@@ -42,18 +36,37 @@ def _load(
     spec = ModelSpec(
         "model", source, head, vocabulary_size(tokenizer), Tuning(""), dropout, record=source.record | record
     )
-    model = load_mapped(spec, torch.float32, CPU)
-    place(model, torch.float32, CPU)
-    return model
+    return load_mapped(spec, torch.float32, CPU)
+
+
+def _enable_reentrant_checkpoints(self: Any, gradient_checkpointing_kwargs: Any = None) -> None:
+    type(self).gradient_checkpointing_enable(self, gradient_checkpointing_kwargs or {"use_reentrant": True})
+
+
+def _place(model: nn.Module, backbone: PreTrainedModel, ds_config: Any) -> None:
+    """A ZeRO-3 configuration with its batch size set is about to be used, and the model may not fit on one card."""
+    settings = ds_config.get("zero_optimization", {}) if isinstance(ds_config, dict) else {}
+    if settings.get("stage") == 3:  # see `PackedModel._recomputed`
+        vars(backbone)["gradient_checkpointing_enable"] = MethodType(_enable_reentrant_checkpoints, backbone)
+    if settings.get("stage") != 3 or "train_batch_size" not in ds_config or not torch.distributed.is_initialized():
+        return place(model, torch.float32, CPU)
+    dtype = next((DTYPES[name] for name in DTYPES if ds_config.get(name, {}).get("enabled")), torch.float32)
+    SHARDED_BY[backbone] = dtype, settings.get("offload_param", {}).get("device") == "cpu"
+    zero.shard(model, *SHARDED_BY[backbone])
 
 
 def create_hf_model(
     model_class: Any, model_name_or_path: str, tokenizer: Tokenizer, ds_config: Any = None,
     rlhf_training: bool = False, dropout: float | None = None,
 ) -> PreTrainedModel:  # fmt: skip
-    """In fp32 on CPU, always with its weights; `deepspeed.initialize` then casts and shards it by `ds_config`."""
+    """Always with its weights: sharded already for ZeRO-3, and otherwise in fp32 on CPU."""
     model = _load(ModelSource(str(model_name_or_path), "model_name_or_path"), "language", tokenizer, dropout, {}).model
-    return model.base_model if model_class.__name__ == "AutoModel" else model
+    if model_class.__name__ == "AutoModel":
+        model = model.base_model
+    elif not hasattr(model, "model"):  # scripts reach the backbone by the name that OPT and Llama give it
+        vars(model)["model"] = model.base_model
+    _place(model, model, ds_config)
+    return model
 
 
 def create_critic_model(
@@ -66,5 +79,11 @@ def create_critic_model(
     loaded = _load(source, "value", tokenizer, dropout, {"closing_text": closing_text})
     assert isinstance(loaded, ValueModel)
     critic = CriticModel(loaded.model, loaded.v_head.weight.data)
-    critic.spec, critic.eos_token_id = loaded.spec, tokenizer.eos_token_id
+    critic.spec, critic.tokenizer, critic.eos_token_id = loaded.spec, tokenizer, tokenizer.eos_token_id
+    _place(critic, critic.model, ds_config)
     return critic.eval()
+
+
+def causal_lm_model_to_fp32_loss(model: PreTrainedModel) -> None:
+    """Those from `create_hf_model` have fp32 logits, and so an fp32 loss, already."""
+    keep_logits_in_float32(model.get_output_embeddings())

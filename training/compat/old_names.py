@@ -30,6 +30,9 @@ MOVED_MODULES = {
     "utils.model.talking": "tools.speaker",
     "utils.model.tokenizer": "utils.model.files.tokenizer",
     "utils.model.weight_files": "utils.model.files.weight_files",
+    "utils.module": "compat",
+    "utils.module.lora": "compat.lora",
+    "utils.perf": "compat.perf",
     "utils.rollout.cache": "utils.rollout.kv_cache",
     "utils.rollout.checks": "utils.rollout.decode_check",
     "utils.rollout.kernel": "utils.model.kernels.decode_kernel",
@@ -50,7 +53,13 @@ MOVED_MODULES = {
     "utils.utils": "compat.utils",
 }
 
-# Names that a module of today has lost, each with its "module:name" now. "Class.name" is an attribute of that class.
+ENGINE_METHODS = {
+    "gradient_checkpointing_enable": "compat.engine_methods:gradient_checkpointing_enable",
+    "gradient_checkpointing_disable": "compat.engine_methods:gradient_checkpointing_disable",
+    "forward_value": "compat.critic_model:forward_value",
+}
+
+# Names that a module of today lacks, each with its "module:name" now. "Class.name" is an attribute of that class.
 LOST_NAMES = {
     "step3_rlhf_finetuning.evaluation": {
         "answer_held_out": "compat.learner:answer_held_out",
@@ -68,8 +77,14 @@ LOST_NAMES = {
     },
     "utils.data.splits": {"parse_shares": "utils.config:parse_shares"},
     "utils.data.tokenizing": {name: f"compat.supervised:{name}" for name in ("ANSWERS_NEEDED", "STEP_OF", "Encoder")},
+    "utils.engine.frozen": {f"Frozen.{name}": place for name, place in ENGINE_METHODS.items()},
     "utils.engine.passes": {"Models": "utils.engine.passes:Runnables"},
+    "utils.engine.trained": {f"Trained.{name}": place for name, place in ENGINE_METHODS.items()},
     "utils.memory.estimate": {"Table": "utils.memory.estimate:PhaseBytes"},
+    "utils.model.packed": {
+        "PackedModel.config": "compat.engine_methods:config",
+        "LanguageModel.generate": "compat.engine_methods:generate",
+    },
     "utils.runtime.run": {"Run.fit": "utils.runtime.run:Run.admit"},
     "utils.runtime.supervised": {
         "Recipe": "compat.supervised:Recipe",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from dschat.compat.experience import Sample
 
@@ -47,3 +48,14 @@ def from_padded(experience: Mapping[str, Tensor], has_stopped: Callable[[list[in
             setattr(sample, name, host[key][row, width - 1 :][mask[width:]].float().numpy().astype(np.float32))
         samples.append(sample)
     return samples
+
+
+def answered_rows(samples: Sequence[Sample], prompts: Tensor, pad_id: int) -> Tensor:
+    """Each padded prompt, followed by its answer and padding."""
+    answers = pad_sequence([torch.tensor(sample.answer) for sample in samples], True, pad_id)
+    return torch.cat([prompts, answers.to(prompts.device)], 1)
+
+
+def without_padding(ids: list[int], pad_id: int) -> list[int]:
+    """On the right."""
+    return ids[: max((at + 1 for at, token in enumerate(ids) if token != pad_id), default=0)]

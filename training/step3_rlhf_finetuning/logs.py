@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dschat.utils import log
 from dschat.utils.job import ranks
@@ -21,6 +21,29 @@ SHOWN_ANSWERS = 6
 def print_answers(samples: Sequence[Experience], step: int) -> None:
     log.say(f"--- prompt --> step={step}, rank=0, {[sample.prompt_text for sample in samples]}")
     log.say(f"--- ans    --> step={step}, rank=0, {[sample.answer_text for sample in samples]}")
+
+
+class Work(NamedTuple):
+    seconds: float
+    flops: float  # on one rank
+
+
+def speed_lines(
+    config: RLHFConfig, samples: int, generating: Work, training: Work, steps: int, weight_bytes: float,
+    total_s: float | None = None,
+) -> str:  # fmt: skip
+    """`steps` are those of decoding, each of which reads the actor's weights."""
+    (rollout_s, rollout_flops), (train_s, train_flops) = generating, training
+    total_s = total_s or rollout_s + train_s
+    return (
+        f"End-to-End => Latency: {total_s:.2f}s, TFLOPs: {(rollout_flops + train_flops) / total_s / 1e12:.2f}, "
+        f"Samples/sec: {samples / total_s:.2f}, Time/seq {total_s / samples:.2f}s, Batch Size: {samples}, "
+        f"Total Seq. Length: {config.max_prompt_seq_len + config.max_answer_seq_len}\n"
+        f"Generation => Latency: {rollout_s:.2f}s, Per-token Latency {1e3 * rollout_s / steps:.2f} ms, "
+        f"TFLOPs: {rollout_flops / rollout_s / 1e12:.2f}, BW: {weight_bytes * steps / rollout_s / 1e9:.2f} GB/sec, "
+        f"Answer Seq. Length: {config.max_answer_seq_len}\n"
+        f"Training   => Latency: {train_s:.2f}s, TFLOPs: {train_flops / train_s / 1e12:.2f}"
+    )
 
 
 class RoundLog:
@@ -102,22 +125,13 @@ class RoundLog:
             for role, spec in self.models.specs.items()
             if spec.tuning
         )
-        generating, training = (
-            2e-12 * actor.parameters * tokens,
-            1e-12 * (scoring + learning * config.ppo_epochs) * tokens,
-        )
-        rollout_s, train_s = max(sums["rollout_s"], 1e-9), sums["train_s"]
-        total_s, longest = rollout_s + train_s, max(len(sample.answer) for sample in samples)
+        generating = Work(max(sums["rollout_s"], 1e-9), 2 * actor.parameters * tokens)
+        training = Work(sums["train_s"], (scoring + learning * config.ppo_epochs) * tokens)
+        longest = max(len(sample.answer) for sample in samples)
         log.say_to_scripts(
             f"Epoch: {epoch} | Step: {step} | PPO Epoch: {config.ppo_epochs} | Actor Loss: {actor_loss} | "
             f"Critic Loss: {critic_loss} | Unsupervised Loss: {text_loss}\n"
-            f"End-to-End => Latency: {total_s:.2f}s, TFLOPs: {(generating + training) / total_s:.2f}, "
-            f"Samples/sec: {len(samples) / total_s:.2f}, Time/seq {total_s / len(samples):.2f}s, "
-            f"Batch Size: {len(samples)}, Total Seq. Length: {config.sequence_tokens}\n"
-            f"Generation => Latency: {rollout_s:.2f}s, Per-token Latency {1e3 * rollout_s / longest:.2f} ms, "
-            f"TFLOPs: {generating / rollout_s:.2f}, BW: {actor.weight_bytes * longest / rollout_s / 1e9:.2f} GB/sec, "
-            f"Answer Seq. Length: {config.max_answer_seq_len}\n"
-            f"Training   => Latency: {train_s:.2f}s, TFLOPs: {training / train_s:.2f}\n"
+            f"{speed_lines(config, len(samples), generating, training, longest, actor.weight_bytes)}\n"
             f"Average reward score: {reward} | EMA reward score: {self.reward_ema}\n{'-' * 80}"
         )
         scalars = {"reward": reward} | {f"{role}_loss_sum": sums[f"{role}_loss"] for role in ("actor", "critic")}

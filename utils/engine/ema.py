@@ -18,6 +18,7 @@ class WeightAverage:
 
     def __init__(self, model: Trained, offload: bool) -> None:
         self.module, self.parameters = model.module, model.parameters
+        self.decay = DECAY_PER_BATCH
         self.parts = {
             name: internals.local_part(parameter).to("cpu" if offload else None, torch.float32, copy=True)
             for name, parameter in self.parameters.items()
@@ -25,7 +26,7 @@ class WeightAverage:
 
     def update(self, batches: int) -> None:
         for name, part in self.parts.items():
-            part.lerp_(internals.local_part(self.parameters[name]).to(part), 1 - DECAY_PER_BATCH**batches)
+            part.lerp_(internals.local_part(self.parameters[name]).to(part), 1 - self.decay**batches)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         for name, part in self.parts.items():

@@ -4,6 +4,8 @@ import os
 import socket
 import time
 from collections.abc import Sequence
+from datetime import timedelta
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -61,6 +63,14 @@ def resolve_dtype(name: str) -> torch.dtype:
     if name == "bf16" and not has_bf16:
         raise UserError("This GPU has no bf16. Use --dtype fp16.")
     return DTYPES.get(name, torch.bfloat16 if has_bf16 else torch.float16)
+
+
+@cache
+def shared_store() -> dist.Store:
+    """For news that one rank leaves for the others, with no call that all must make together."""
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    client = dist.TCPStore(address, port, timeout=timedelta(seconds=30), wait_for_workers=False)
+    return dist.PrefixStore(f"dschat/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", client)
 
 
 def gather(value: Item) -> list[Item]:

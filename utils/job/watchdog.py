@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -47,10 +46,7 @@ def patient() -> Iterator[None]:
 def watching(stall_timeout: float) -> Iterator[None]:
     global _store
     if ranks.count() > 1 and _store is None:
-        # Collectives cannot carry the news: the other ranks may be waiting inside one.
-        address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        client = dist.TCPStore(address, port, timeout=timedelta(seconds=30), wait_for_workers=False)
-        _store = dist.PrefixStore(f"dschat/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", client)
+        _store = ranks.shared_store()  # collectives cannot carry the news: the other ranks may be waiting inside one
     done = threading.Event()
     enter("start-up")
     thread = threading.Thread(target=_watch, args=(stall_timeout, done), daemon=True)

@@ -45,6 +45,7 @@ def _targets(packed: PackedModel, tuning: Tuning) -> list[str]:
         name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
+        if not is_adapter(name) and not name.endswith(".base_layer")
     }
     targets: set[str] = set()
     for scope in (part.strip() for part in tuning.lora_scope.split(",")):
@@ -62,25 +63,29 @@ def _targets(packed: PackedModel, tuning: Tuning) -> list[str]:
     return sorted(targets)
 
 
-def _inject(packed: PackedModel, config: LoraConfig) -> None:
+def _inject(packed: PackedModel, config: LoraConfig) -> list[Any]:
+    """Gives the new layers."""
+    earlier = lora_layers(packed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="fan_in_fan_out")  # peft sets it for GPT-2's layers itself
         inject_adapter_in_model(config, packed.model, ADAPTER)
-    for layer in lora_layers(packed).values():
+    layers = [layer for name, layer in lora_layers(packed).items() if name not in earlier]
+    for layer in layers:
         for matrices in (layer.lora_A, layer.lora_B):
             matrices.float()  # the stored type may be coarser than the run's
+    return layers
 
 
 def add_fresh_adapters(packed: PackedModel, tuning: Tuning) -> None:
     config = LoraConfig(r=tuning.lora_dim, lora_alpha=tuning.lora_alpha, target_modules=_targets(packed, tuning))
     try:
-        _inject(packed, config)
+        layers = _inject(packed, config)
     except ValueError as error:
         raise UserError(
             f"peft cannot adapt these layers; choose others with --{tuning.prefix}lora_module_name. {brief(error)}"
         ) from None
     bound = tuning.lora_dim**-0.5  # DeepSpeed-Chat's, so that its learning rates carry over
-    for layer in lora_layers(packed).values():
+    for layer in layers:
         nn.init.uniform_(layer.lora_A[ADAPTER].weight, -bound, bound)
 
 
