@@ -8,8 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
+from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
@@ -68,6 +71,33 @@ def kills(folder: Path) -> None:
         assert len({(folder / name / role / "model.safetensors").read_bytes() for name in ("killed", "unbroken")}) == 1
     assert metrics(folder / "killed", "reward") == metrics(folder / "unbroken", "reward")
     print(f"After 20 kills, {in_saves} of them during a save, {steps} updates equal an unbroken run bit for bit.")
+
+
+def save_time(folder: Path) -> None:
+    """Checkpoints of distilgpt2's shape, by turns with and without their checksums."""
+    from dschat.step1_supervised_finetuning.main import main
+    from dschat.utils.runtime import checkpoints
+
+    save, seconds = checkpoints.save_checkpoint, {True: list[float](), False: list[float]()}
+
+    def timed(*arguments: Any) -> Path:
+        checks = arguments[1]["step"] % 2 == 0
+        with nullcontext() if checks else patch.object(checkpoints, "file_digest", lambda file: ""):
+            started, saved = time.perf_counter(), save(*arguments)
+        seconds[checks].append(time.perf_counter() - started)
+        return saved
+
+    rows = save_rows(folder / "rows.jsonl", [8] * 40, with_answers=True)
+    flags = f"""--model_name_or_path {save_actor(folder / "model", config_of("distilbert/distilgpt2"))} --save_steps 1
+        --data_path {rows} --data_split 1,0,0 --per_device_train_batch_size 1 --max_steps 22 --max_seq_len 16
+        --output_dir {folder / "out"} --data_output_path {folder / "cache"}"""
+    with patch.object(checkpoints, "save_checkpoint", timed), redirect_stdout(sys.stderr):
+        main(flags.split())
+    size = sum(file.stat().st_size for file in folder.glob("out/checkpoints/step-22/**/*.*"))
+    checked, plain = (median(seconds[checks][1:]) for checks in (True, False))
+    print(
+        f"Saving {size / 1e6:,.0f} MB: {checked:.2f} s, and {plain:.2f} s with no checksums ({checked / plain - 1:+.0%})."
+    )
 
 
 def flat_ram(folder: Path) -> None:
@@ -180,7 +210,7 @@ def data_scaling(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (kills, flat_ram, many_rollouts, load_peak, data_scaling)}
+    checks = {check.__name__: check for check in (kills, save_time, flat_ram, many_rollouts, load_peak, data_scaling)}
     if worker := {"--load": load_on_rank, "--prepare": prepare_rows}.get("".join(sys.argv[1:2])):
         worker(*sys.argv[2:])
     else:

@@ -131,6 +131,13 @@ def two_ranks(tmp_path_factory, store, flags_for, common):
             flags | {"resume": True, "save_steps": 1, "output_dir": folder / f"part-{name}"},
         )
 
+    for name, (command, rank, saved, resumed) in MOVED.items():
+        first, then = (flags_for(command, stage, rank, ranks) | MOVING[command] for ranks, stage in (saved, resumed))
+        first |= {"max_steps": 2, "save_steps": 2, "output_dir": folder / f"moved-{name}"}
+        if saved[0] == 1:
+            tiny.run(command, **first)
+        cases[f"moved-{name}"] = (command, first if saved[0] == 2 else then | {"resume": True})
+
     for stage in range(4):
         sft = flags_for("sft", stage, 0, 2)
         cases[f"poisoned{stage}"] = ("sft", sft | {"dtype": "bf16" if stage % 2 else "fp32"}, "poison_second_gradient")
@@ -179,6 +186,14 @@ def variants(folder):
     }
 
 
+MOVING = {"sft": {"max_steps": 5}, "rlhf": {"max_steps": 5, "ppo_epochs": 3, "enable_ema": True}}
+MOVED = {  # the command, its LoRA rank, the ranks and stage that save, and those that resume
+    "3-to-0": ("rlhf", 0, (2, 3), (1, 0)),
+    "0-to-3": ("rlhf", 4, (1, 0), (2, 3)),
+    "2-to-3": ("sft", 0, (2, 2), (1, 3)),
+    "3-to-1": ("sft", 4, (1, 3), (2, 1)),
+    "0-to-2": ("sft", 0, (2, 0), (1, 2)),
+}
 RESUMED = {
     "zero0": (0, {"dtype": "bf16", "critic_model_name_or_path": None, "reward_function": "{}/f.py:length"}),
     "zero1": (1, {"dtype": "bf16", "grad_accum_dtype": "fp32"}),
@@ -204,6 +219,8 @@ def assert_like_one_rank(tmp_path_factory):
         one, start = one_rank(command, flags), one_rank(command, flags | frozen | {"max_steps": 1})
         for below in ["actor", "critic"][: 1 + bool(flags["critic_model_name_or_path"])] if command == "rlhf" else [""]:
             tiny.assert_same_training(one / below, two / below, start / below)
+        if flags.get("enable_ema"):
+            tiny.assert_same_training(one / "actor_ema", two / "actor_ema", start / "actor")
         name = "reward" if command == "rlhf" else "loss"
         assert tiny.metrics(two, name) == pytest.approx(tiny.metrics(one, name), abs=1e-3)
         assert tiny.metrics(two, "grad_norm") == pytest.approx(tiny.metrics(one, "grad_norm"), rel=2e-3)
@@ -248,6 +265,15 @@ def test_resumed_run_equals_an_unbroken_one_bit_for_bit_and_exports_the_same(tmp
         tiny.assert_same_weights(whole / role, tmp_path / role)
     assert (whole / "rollouts.jsonl").read_bytes() == (resumed / "rollouts.jsonl").read_bytes()
     assert tiny.metrics(whole, "actor_loss") == tiny.metrics(resumed, "actor_loss")
+
+
+@pytest.mark.parametrize("name", MOVED)
+def test_a_run_goes_on_under_another_rank_count_and_stage(assert_like_one_rank, two_ranks, flags_for, name):
+    (command, rank, _, (ranks, stage)), folder = MOVED[name], two_ranks[0] / f"moved-{name}"
+    if ranks == 1:
+        tiny.run(command, **flags_for(command, stage, rank, 1) | MOVING[command], resume=True, output_dir=folder)
+    assert f"the number of ranks from {3 - ranks} to {ranks}" in str(tiny.fixture_json(folder / "run.json")["warnings"])
+    assert_like_one_rank(folder, command, flags_for(command, 0, rank, 1) | MOVING[command])
 
 
 @pytest.mark.parametrize("stage", range(4))
@@ -315,9 +341,15 @@ def srun(flags):
     return [(task.communicate(timeout=200)[0], task.returncode) for task in tasks]
 
 
-def test_one_ranks_error_ends_the_job_promptly_and_comes_last(tmp_path, rlhf, function):
+def halved(rlhf):
+    """For two ZeRO-3 ranks."""
+    sizes = {f"per_device_{kind}_batch_size": 4 for kind in ("generation", "training")}
+    return rlhf | sizes | {"actor_zero_stage": 3, "critic_zero_stage": 3}
+
+
+def test_one_ranks_error_ends_the_job_promptly_with_a_checkpoint_and_comes_last(tmp_path, rlhf, function):
     body = (
-        f"if os.environ['RANK'] == '1': open('{tmp_path}/failed', 'w'); raise KeyError('only "
+        f"if os.environ['RANK'] == '1' and len(calls) > 1: open('{tmp_path}/failed', 'w'); raise KeyError('only "
         "here')\n    return [0] * len(answers)"
     )
     (tmp_path / "hostfile").write_text("localhost slots=2\n")
@@ -331,19 +363,31 @@ def test_one_ranks_error_ends_the_job_promptly_and_comes_last(tmp_path, rlhf, fu
         "--master_port",
         tiny.free_port(),
     ]
-    result = tiny.shell(*launcher, MAIN, *tiny.argv(**rlhf, reward_function=function(body), status_file=tmp_path / "s"))
+    flags = {"reward_function": function(body), "status_file": tmp_path / "s", "output_dir": tmp_path / "out"}
+    result = tiny.shell(*launcher, MAIN, *tiny.argv(**halved(rlhf) | flags))
     assert "only here" in json.loads((tmp_path / "s").read_text())["message"]
     assert result.returncode == 2 and time.time() - (tmp_path / "failed").stat().st_mtime < 25
-    assert "Traceback" not in result.stderr and re.search(r"KeyError: 'only here'.*\[rank 1\]$", result.stderr.strip())
+    assert "Traceback" not in result.stderr
+    assert re.search(r"KeyError: 'only here'.*checkpoint of update 1. \[rank 1\]$", result.stderr.strip())
+    for name in ("out", "whole"):
+        own = {"reward_function": function("return [0] * len(answers)"), "output_dir": tmp_path / name}
+        tiny.run("rlhf", **rlhf | own, resume=True)
+    tiny.assert_same_training(tmp_path / "out/actor", tmp_path / "whole/actor", rlhf["actor_model_name_or_path"])
 
 
-def test_a_stalled_rank_ends_the_job_with_the_phase_named(rlhf, function):
-    outputs = srun(
-        rlhf
-        | {
-            "stall_timeout": 12,
-            "reward_function": function("time.sleep(999 * int(os.environ['RANK'])); return [0] * len(answers)"),
-        }
+def test_a_stalled_rank_ends_the_job_with_a_checkpoint_and_the_phase_named(tmp_path, rlhf, function):
+    body = "time.sleep(999 * int(os.environ['RANK']) * (len(calls) > 1)); return [0] * len(answers)"
+    outputs = srun(halved(rlhf) | {"stall_timeout": 12, "reward_function": function(body), "output_dir": tmp_path})
+    assert [status for _, status in outputs] == [1, 1] and (tmp_path / "checkpoints/step-1").exists()
+    assert re.search("No progress for 12 s .*update 1.*rank 1: reward function", "".join(text for text, _ in outputs))
+
+
+def test_a_rank_that_is_killed_in_a_save_is_not_blamed_on_the_disk(tmp_path, rlhf, function):
+    body = (
+        "from dschat.utils.model.files import weight_files\n    if os.environ['RANK'] == '1' and len(calls) > 1: "
+        "weight_files.save_file = lambda *_: os.kill(os.getpid(), 9)\n    return [0] * len(answers)"
     )
-    assert [status for _, status in outputs] == [1, 1]
-    assert re.search("No progress for 12 s .*rank 1: reward function", "".join(text for text, _ in outputs))
+    flags = {"reward_function": function(body), "output_dir": tmp_path, "save_steps": 1}
+    (text, status), _ = srun(halved(rlhf) | flags)
+    assert status == 1 and "Traceback" not in text and "disk" not in text
+    assert re.search("Another rank has gone in the phase: saving a checkpoint.*checkpoint of update 1", text)

@@ -12,9 +12,15 @@ import tiny
 import torch
 from torch.utils.file_baton import FileBaton
 
+from dschat.step1_supervised_finetuning.main import SFT as SFTRecipe
+from dschat.step1_supervised_finetuning.main import SFTConfig
+from dschat.utils import log
 from dschat.utils.engine import optimizers, zero
+from dschat.utils.engine.ema import WeightAverage
 from dschat.utils.errors import RunError, UserError
+from dschat.utils.model.files import weight_files
 from dschat.utils.runtime import checkpoints
+from dschat.utils.runtime.run import started as started_run
 
 SFT = "training/step1_supervised_finetuning/main.py"
 
@@ -61,26 +67,118 @@ def test_changes_that_make_resuming_wrong_are_refused_by_name(tmp_path, supervis
     assert tiny.metrics(tmp_path / "out", "step") == [1, 2, 3]
 
     file = tmp_path / "out/checkpoints/step-3/checkpoint.json"
-    manifest = json.loads(file.read_text())
-    for change, name in (
-        ({"identity": {"the number of ranks": 2}}, "number of ranks was 2"),
-        ({"format_version": 99}, "Upgrade dschat"),
-    ):
-        file.write_text(json.dumps(manifest | change))
-        with pytest.raises(UserError, match=name):
-            tiny.run("sft", **flags)
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
+    with pytest.raises(UserError, match="Upgrade dschat"):
+        tiny.run("sft", **flags)
 
 
-def test_a_full_disk_or_a_damaged_checkpoint_leaves_one_that_resumes(tmp_path, supervised, monkeypatch):
-    flags, save = supervised | {"save_steps": 1, "resume": True, "max_steps": 4}, torch.save
+def test_a_resumed_run_lists_what_has_changed_and_keeps_the_global_batch(tmp_path, rlhf, function):
+    flags = rlhf | {"save_steps": 1, "resume": True, "output_dir": tmp_path, "max_steps": 1}
+    tiny.run("rlhf", **flags, reward_function=function("return [0] * len(answers)"))
+    with pytest.raises(UserError, match="was 8 in that run and is 4 now. Pass --per_device_training_batch_size 8"):
+        tiny.run("rlhf", **flags | {"per_device_training_batch_size": 4, "gradient_accumulation_steps": 2})
+    changed = {"max_steps": 2, "per_device_generation_batch_size": 4, "generation_batches": 2, "temperature": 0.5}
+    tiny.run("rlhf", **flags | changed, reward_function=function("return [1] * len(answers)"))
+    (listed,) = [warning for warning in log.warnings if warning.startswith("Changed after update 1: ")]
+    assert listed.count(";") == 4 and "--temperature from 1.0 to 0.5" in listed
+    assert "the code in --reward_function" in listed
+
+
+def test_a_full_disk_leaves_a_checkpoint_that_resumes(tmp_path, supervised, monkeypatch):
+    flags, save = supervised | {"save_steps": 1, "resume": True, "max_steps": 4}, weight_files.save_file
     tiny.run("sft", **flags, output_dir=tmp_path / "whole")
-    with monkeypatch.context() as patch, pytest.raises(RunError, match="step-3 could not be written"):
-        patch.setattr(torch, "save", lambda state, file: save(state, "/dev/full" if "step-3" in str(file) else file))
+
+    def save_until_full(tensors, file, metadata):
+        return Path("/dev/full").write_text("x") if "step-3" in str(file) else save(tensors, file, metadata)
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="(?s)step-3 could not be written.*of update 2"):
+        patch.setattr(weight_files, "save_file", save_until_full)
         tiny.run("sft", **flags, output_dir=tmp_path / "cut")
     assert [path.name for path in sorted((tmp_path / "cut/checkpoints").iterdir())] == ["step-1", "step-2"]
-    os.truncate(tmp_path / "cut/checkpoints/step-2/rank-0.pt", 100)
     tiny.run("sft", **flags, output_dir=tmp_path / "cut")
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "cut")
+
+
+def zero_a_block(file):
+    with open(file, "r+b") as stream:
+        size = stream.seek(0, os.SEEK_END)
+        stream.seek(size // 3)
+        stream.write(bytes(min(2**16, size // 3)))
+
+
+def test_zeros_in_any_file_of_the_newest_checkpoint_are_named_and_change_nothing(tmp_path, rlhf):
+    flags = rlhf | {"save_steps": 1, "resume": True, "max_steps": 3, "enable_ema": True, "ppo_epochs": 2}
+    tiny.run("rlhf", **flags, output_dir=tmp_path / "whole")
+    tiny.run("rlhf", **flags | {"max_steps": 2}, output_dir=tmp_path / "two")
+    files = [file.relative_to(tmp_path / "two") for file in tmp_path.glob("two/checkpoints/step-2/**/*.*")]
+    assert {file.suffix for file in files} == {".json", ".safetensors"} and len(files) == 4
+    for number, file in enumerate(files):
+        zero_a_block((out := shutil.copytree(tmp_path / "two", tmp_path / str(number))) / file)
+        tiny.run("rlhf", **flags | {"save_steps": 3}, output_dir=out)
+        assert f"{out / file} is missing or damaged" in " ".join(log.warnings) and steps_saved(out) == [1, 3]
+        assert tiny.metrics(out, "actor_loss") == tiny.metrics(tmp_path / "whole", "actor_loss")
+        for role in ("actor", "critic", "actor_ema"):
+            tiny.assert_same_weights(tmp_path / "whole" / role, out / role)
+    manifest = tmp_path / "two/checkpoints/step-2/checkpoint.json"
+    manifest.write_text(manifest.read_text().replace('"updates_applied": 2', '"updates_applied": 3'))
+    with pytest.raises(UserError, match="checkpoint.json is missing or damaged"):
+        tiny.run("export", manifest.parent, output_dir=tmp_path / "exported")
+
+
+@pytest.mark.parametrize("damage", [zero_a_block, lambda file: os.truncate(file, 100)])
+def test_a_damaged_cache_is_rebuilt(tmp_path, supervised, damage):
+    flags = supervised | {"data_output_path": tmp_path / "cache"}
+    tiny.run("sft", **flags, output_dir=tmp_path / "first")
+    for file in tmp_path.glob("cache/*.arrow"):
+        damage(file)
+    tiny.run("sft", **flags, output_dir=tmp_path / "second")
+    assert sum("is damaged, so its rows are tokenized again" in warning for warning in log.warnings) == 2
+    tiny.assert_same_weights(tmp_path / "first", tmp_path / "second")
+
+
+def test_a_checkpoint_cannot_switch_on_remote_code(tmp_path, supervised, actor):
+    own, trace = shutil.copytree(actor, tmp_path / "own"), tmp_path / "ran"
+    (own / "mine.py").write_text(
+        f"open({str(trace)!r}, 'w').close()\nimport transformers\n"
+        "class Config(transformers.GPTNeoXConfig):\n    model_type = 'mine'\n"
+    )
+    settings = tiny.fixture_json(own / "config.json") | {
+        "model_type": "mine",
+        "auto_map": {"AutoConfig": "mine.Config"},
+    }
+    (own / "config.json").write_text(json.dumps(settings))
+    tiny.run("sft", **supervised, save_steps=2, trust_remote_code=True, output_dir=tmp_path / "out")
+    with pytest.raises(UserError, match="pass --trust_remote_code"):
+        tiny.run("export", tmp_path / "out", model_name_or_path=own, output_dir=tmp_path / "exported")
+    assert not trace.exists()
+
+
+def test_a_recipes_own_part_is_saved_through_the_released_methods(tmp_path, supervised):
+    class Counted(WeightAverage):
+        seen = 0
+
+        def rank_state(self):
+            return {"seen": self.seen}
+
+        def load_rank_state(self, state):
+            self.seen = state["seen"]
+
+    def train(**flags):
+        recipe = SFTRecipe(config := SFTConfig.parse(tiny.argv(**supervised | flags, save_steps=1, resume=True)))
+        with started_run(config) as run:
+            recipe.set_up(run)
+            parts = {"model": recipe.model, "average": (average := Counted(recipe.model, False))}
+            for _ in run.updates(recipe.updates, parts, {"data": recipe}):
+                run_result = recipe.update(recipe.next_rows()[0])
+                average.update(1)
+                average.seen += 1
+                run.record(*run_result)
+        return average.seen, dict(average.weights())
+
+    train(output_dir=tmp_path / "cut", max_steps=1)
+    with pytest.raises(UserError, match="--zero_stage was 0 .* no parts of a recipe's own"):
+        train(output_dir=tmp_path / "cut", zero_stage=2)
+    torch.testing.assert_close(train(output_dir=tmp_path / "cut"), train(output_dir=tmp_path / "whole"), atol=0, rtol=0)
 
 
 def test_bad_output_folders_are_refused_at_the_start(tmp_path, supervised, actor, capsys):
@@ -155,9 +253,18 @@ def test_a_signal_saves_and_exits_even_when_the_log_pipe_has_closed(
         subprocess.run(["pkill", "-9", "-s", str(process.pid)])
 
 
-def test_the_released_format_still_resumes(tmp_path, monkeypatch):
+@pytest.fixture
+def recorded(tmp_path, monkeypatch, request):
+    """A copy of a format's fixture as the current folder. All start from the models and prompts of version 1's."""
     monkeypatch.chdir(shutil.copytree(tiny.FIXTURES / "resume-v1", tmp_path / "run"))
-    recorded = json.loads(Path("expected.json").read_text())
+    if request.param != "resume-v1":
+        shutil.rmtree("out")
+        shutil.copytree(tiny.FIXTURES / request.param, ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.parametrize("recorded", ["resume-v1", "resume-v2"], indirect=True)
+def test_every_format_still_resumes(tmp_path, recorded):
     tiny.run(
         "export", "out", output_dir="exported", actor_model_name_or_path="actor", critic_model_name_or_path="reward"
     )
@@ -165,6 +272,17 @@ def test_the_released_format_still_resumes(tmp_path, monkeypatch):
     tiny.run("rlhf", *recorded["argv"], dtype="fp32", resume=True, data_output_path=tmp_path / "cache")
     for name in ("reward", "actor_loss", "critic_loss"):
         assert tiny.metrics("out", name) == pytest.approx(recorded[name], abs=1e-3)
+
+
+@pytest.mark.parametrize("recorded", ["resume-v1"], indirect=True)
+def test_version_1_is_checked_as_far_as_it_can_be_and_keeps_its_sharding(tmp_path, recorded):
+    flags = {"dtype": "fp32", "resume": True, "data_output_path": tmp_path / "cache"}
+    with pytest.raises(UserError, match="--critic_zero_stage was 2 .* format version 2"):
+        tiny.run("rlhf", *recorded["argv"], **flags, critic_zero_stage=3)
+    (checkpoint,) = checkpoints.list_checkpoints(Path("out"))
+    for name in ("rank-0.pt", "progress.json"):
+        zero_a_block(checkpoint.folder / name)
+    assert sorted(checkpoint.damaged_files()) == ["progress.json", "rank-0.pt"]
 
 
 def test_the_lock_of_a_killed_build_does_not_hold_up_the_next(tmp_path, monkeypatch):

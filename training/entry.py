@@ -53,6 +53,16 @@ def use_expandable_segments() -> None:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
+def _described(error: BaseException) -> tuple[int, str]:
+    """The exit status and the message. A run adds how to go on as a note."""
+    notes = vars(error).pop("__notes__", [])
+    if isinstance(error, RunError):
+        return error.exit_status, " ".join([f"{ERROR_PREFIX}{error}", *notes])
+    if isinstance(error, KeyboardInterrupt):
+        return 130, " ".join(["Interrupted.", *notes])
+    return 1, "\n".join([f"{traceback.format_exc()}{ERROR_PREFIX}{type(error).__name__}: {error}", *notes])
+
+
 def run_module(name: str, argv: Sequence[str], **options: Any) -> NoReturn:
     """Runs a module's `main(argv)`, and exits with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -66,19 +76,15 @@ def run_module(name: str, argv: Sequence[str], **options: Any) -> NoReturn:
         if ranks := sys.modules.get("dschat.utils.job.ranks"):
             ranks.leave_job()
         ending.report("failed" if status else "finished")
-        sys.exit(status)
-    except RunError as error:
-        status, message = error.exit_status, f"{ERROR_PREFIX}{error}"
-    except KeyboardInterrupt:
-        status, message = 130, "Interrupted."
-    except Exception as error:
-        status, message = 1, f"{traceback.format_exc()}{ERROR_PREFIX}{type(error).__name__}: {error}"
+        ending.leave(status)
+    except (Exception, KeyboardInterrupt) as error:
+        status, message = _described(error)
     if watchdog := sys.modules.get("dschat.utils.job.watchdog"):
         watchdog.end_job_if_shared(message, status)
     ending.report("failed", message)
     sys.stdout.flush()
     print(message, file=sys.stderr)
-    sys.exit(status)
+    ending.leave(status)
 
 
 def run_script(file: str) -> NoReturn:

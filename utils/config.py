@@ -1,6 +1,5 @@
 """The flags that the steps share."""
 
-import codecs
 import json
 import math
 from contextlib import suppress
@@ -17,6 +16,7 @@ SCOPE_HELP = "Adapt linear layers whose name contains one of these comma-separat
 EOT_TOKEN = "<|endoftext|>"
 DEFAULT_SCORE_CLIP = 5.0  # on a reward model's scores, where they are learned from
 MAX_GRAD_NORM = 1.0
+LARGEST_BATCH = 2**20
 ADAM_BETAS = (0.9, 0.95)
 
 
@@ -76,15 +76,23 @@ class DataFlags(FormatFlags):
         parse_shares(self.data_split)
         if not self.data_path:
             raise UserError("--data_path names no data.")
+        for name, paths in vars(self).items():
+            if name.endswith("data_path") and not all(str(path).strip() for path in paths):
+                raise UserError(f"--{name} has an empty name, perhaps from a shell variable that is not set.")
         try:
-            codecs.lookup(self.data_encoding)
-        except LookupError:
-            raise UserError(f"--data_encoding {self.data_encoding} is unknown. Try utf-8, utf-16 or cp949.") from None
+            "a".encode(self.data_encoding)
+        except (LookupError, UnicodeError):
+            raise UserError(
+                f"--data_encoding {self.data_encoding} is no known encoding of text. Try utf-8, utf-16 or cp949."
+            ) from None
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(DataFlags):
     headline: ClassVar[tuple[str, ...]] = ("loss", "acc", "grad_norm")  # the metrics that a terminal shows
+    best_by: ClassVar[tuple[str, int]] = ("eval_loss", -1)  # for --keep_best: a metric, and 1 if higher is better
+    # Each of these products, times the number of ranks, is a global batch. A resumed run may split it another way.
+    batch_flags: ClassVar[tuple[tuple[str, ...], ...]] = ()
 
     _models = Topic.MODELS
     tokenizer_name_or_path: str | None = flag(None, "Tokenizer of the model, for a folder that lacks one.")
@@ -131,11 +139,13 @@ class RunConfig(DataFlags):
     save_format: Literal["safetensors", "bin"] = flag("safetensors", "bin writes DeepSpeed-Chat's layout.")
     save_steps: int = flag(0, "Write a resume checkpoint every so many updates.", at_least=0)
     save_total_limit: int = flag(2, "Checkpoints to keep.", at_least=1)
-    resume: bool = flag(False, "Continue from the newest checkpoint in --output_dir, if there is one.")
+    keep_best: bool = flag(False, "Also keep a checkpoint of the update that evaluated best.")
+    resume: bool = flag(False, "Continue from the newest checkpoint in --output_dir, and skip a run that has finished.")
     max_runtime: float | None = flag(None, "Seconds after which the run saves a checkpoint and exits.", above=0)
     stall_timeout: float = flag(1800.0, "Seconds without progress after which a rank ends the job.", above=0)
 
     _logs = Topic.LOGS
+    eval_steps: int = flag(0, "Evaluate on held-out rows every so many updates, and at the start and end.", at_least=0)
     enable_tensorboard: bool = flag(False, "Write TensorBoard logs below --tensorboard_path.")
     tensorboard_path: str = flag("step2_tensorboard", "Folder for TensorBoard logs.")
     enable_wandb: bool = flag(False, "Send the metrics to Weights & Biases (needs wandb).")
@@ -156,9 +166,15 @@ class RunConfig(DataFlags):
                 "--deepspeed_config is not supported: the ZeRO stage flags, --offload, --dtype and "
                 "--grad_accum_dtype make DeepSpeed's configuration."
             )
-        for name in ("save_steps", "resume", "max_runtime"):
+        for name in ("save_steps", "keep_best", "resume", "max_runtime"):
             if getattr(self, name) and not self.output_dir:
                 raise UserError(f"--{name} needs --output_dir, where checkpoints are kept.")
+        for names in self.batch_flags:
+            if (size := math.prod(getattr(self, name) for name in names)) > LARGEST_BATCH:
+                raise UserError(
+                    f"{' times '.join(f'--{name}' for name in names)} makes a batch of {size:,} for each rank. "
+                    f"The most is {LARGEST_BATCH:,}."
+                )
         if len(self.adam_betas) != 2 or not all(0 <= beta < 1 for beta in self.adam_betas):
             given = " ".join(map(str, self.adam_betas)) or "none"
             raise UserError(f"--adam_betas takes two numbers from 0 to below 1, like 0.9 0.999; not {given}.")
@@ -176,6 +192,8 @@ class RunConfig(DataFlags):
 @dataclass(frozen=True, kw_only=True)
 class SupervisedConfig(RunConfig):
     """The flags of the steps that train one model on fixed text."""
+
+    batch_flags = (("per_device_train_batch_size", "gradient_accumulation_steps"),)
 
     _models = Topic.MODELS
     model_name_or_path: str = flag(MISSING, "Model folder, adapter folder or hub id.")

@@ -15,6 +15,10 @@ class UserError(RunError, ValueError):
     exit_status = 2
 
 
+class Diverged(RunError):
+    """The weights are no longer worth saving."""
+
+
 class DoesNotFit(RunError):
     """The memory plan refuses the run."""
 

@@ -3,15 +3,19 @@
 import argparse
 import difflib
 import math
+import os
+import re
 import types
 import typing
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields
 from enum import Enum
+from pathlib import Path
 from typing import Any, ClassVar, Literal, NoReturn, Self
 
 from dschat.utils.errors import UserError
 
+PATH_FLAG = re.compile(r"path|_(dir|file|function|model|dataset_name)$|^(chat_template|checkpoint|output|runs)$")
 TRAINER_FLAGS = {
     "--fsdp": "--zero_stage 3",
     "--fsdp_config": "--zero_stage 3",
@@ -74,7 +78,19 @@ def flag(
     return field(default=default, metadata=metadata)
 
 
+def _at_home(value: Any) -> Any:
+    """A shell leaves ~ as it is inside quotes, and after the = of a flag."""
+    if isinstance(value, list):
+        return list(map(_at_home, value))
+    return type(value)(os.path.expanduser(value)) if isinstance(value, str | Path) else value
+
+
 class Parser(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        values, unknown = super().parse_known_args(args, namespace)
+        vars(values).update({name: _at_home(value) for name, value in vars(values).items() if PATH_FLAG.search(name)})
+        return values, unknown
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see {self.prog} --help)")
 

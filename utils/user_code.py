@@ -19,7 +19,7 @@ def load_from_file(file: str, name: str, flag: str) -> Any:
         sys.path.append(str(path.parent))  # for the files beside it
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"{flag}: importing {file} raised {type(error).__name__}: {brief(error)}") from None
     if not callable(getattr(module, name, None)):
         raise UserError(f"{flag}: {file} defines no {name}.")

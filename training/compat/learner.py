@@ -53,9 +53,7 @@ def roll_out(
 class Rewards:
     def __init__(self, engine: DeepSpeedRLHFEngine, config: RLHFConfig, function: RewardFunction | None = None) -> None:
         self.engine, self.config, self.texts_cut = engine, config, 0
-        if function is None and config.reward_function:
-            function = RewardFunction(config.reward_function, config.reward_timeout)
-        self.function = function
+        self.function = function or RewardFunction.of(config)
 
     def start(self, samples: list[Sample]) -> Callable[[], None]:
         engine, zeros = self.engine, [0.0] * len(samples)
@@ -189,7 +187,7 @@ def evaluate(learner: Learner, prompts: Rows, prefix: str = "eval") -> dict[str,
 
 
 def prepare(run: Run, config: RLHFConfig) -> tuple[Learner, Prompts, Schedule]:
-    function = RewardFunction(config.reward_function, config.reward_timeout) if config.reward_function else None
+    function = RewardFunction.of(config)
     inputs = Inputs(config)
     chunks, prompts = run.admit(inputs.workload(config), inputs.workload), Prompts(run, config, inputs)
     schedule = Schedule(config, len(prompts), ranks.count())
@@ -219,5 +217,5 @@ def train(run: Run, config: RLHFConfig, learner: Learner, prompts: Prompts, sche
         health.check(trained, metrics)
         if config.eval_steps and (step % config.eval_steps == 0 or step == total):
             metrics |= evaluate(learner, prompts.held_out)
-        run.record(outcome, metrics)
+        run.record(schedule.bad_scores or outcome, metrics)
     engine.save(run)

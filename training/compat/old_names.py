@@ -85,7 +85,10 @@ LOST_NAMES = {
         "PackedModel.config": "compat.engine_methods:config",
         "LanguageModel.generate": "compat.engine_methods:generate",
     },
-    "utils.runtime.run": {"Run.fit": "utils.runtime.run:Run.admit"},
+    "utils.runtime.run": {
+        "Run.fit": "utils.runtime.run:Run.admit",
+        "MAX_SKIPS_IN_A_ROW": "utils.runtime.soundness:MAX_SKIPS_IN_A_ROW",
+    },
     "utils.runtime.supervised": {
         "Recipe": "compat.supervised:Recipe",
         "SupervisedRecipe.train": "compat.supervised:train",

@@ -42,15 +42,16 @@ def train(
     self.purpose = PURPOSES.get(self.purpose, self.purpose)
     with started(self.config) as run:
         held_out = self.set_up(run, whole_paths)
-        for step in run.updates(self.updates, {"model": self.model}, {"data": self}):
+
+        def evaluate() -> dict[str, float]:
+            return self.evaluate(held_out, eval_batches, run.step)
+
+        for step in run.updates(self.updates, {"model": self.model}, {"data": self}, evaluate):
             metrics = self.evaluate(held_out, eval_batches, 0, "start_eval") if step == 1 else {}
             rows, ends_epoch = self.next_rows()
             outcome, results = self.update(rows)
             self.log_loss(run, results["loss"])
-            metrics |= results | {"epoch": self.epochs_done}
-            if ends_epoch or step == self.updates or (eval_interval and step % eval_interval == 0):
-                metrics |= self.evaluate(held_out, eval_batches, step)
-            if step == self.updates:
-                self.conclude(metrics)
-            run.record(outcome, metrics)
+            is_due = ends_epoch or bool(eval_interval and step % eval_interval == 0)
+            run.record(outcome, metrics | results | {"epoch": self.epochs_done}, evaluates=is_due)
+        self.conclude(run.metrics)
         run.save_model("model", self.model, self.tokenizer)

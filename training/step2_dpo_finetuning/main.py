@@ -91,15 +91,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     recipe = DPO(config)
     with started(config) as run:
         held_out = recipe.set_up(run)
-        for step in run.updates(recipe.updates, {"model": recipe.model}, {"data": recipe}):
+
+        def evaluate() -> dict[str, float]:
+            return recipe.evaluate(held_out, None, run.step)
+
+        for step in run.updates(recipe.updates, {"model": recipe.model}, {"data": recipe}, evaluate):
             metrics = recipe.evaluate(held_out, None, 0, "start_eval") if step == 1 else {}
 
             rows, ends_epoch = recipe.next_rows()
             outcome, results = recipe.update(rows)  # `measure` on each micro-batch, then one optimizer step
             recipe.log_loss(run, results["loss"])
 
-            metrics |= results | {"epoch": recipe.epochs_done}
-            if ends_epoch or step == recipe.updates:
-                metrics |= recipe.evaluate(held_out, None, step)
-            run.record(outcome, metrics)
+            run.record(outcome, metrics | results | {"epoch": recipe.epochs_done}, evaluates=ends_epoch)
         run.save_model("model", recipe.model, recipe.tokenizer)

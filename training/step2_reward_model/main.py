@@ -38,7 +38,7 @@ class RewardConfig(SupervisedConfig):
     learning_rate: float = flag(5e-5, "Peak rate of everything but the adapters.", at_least=0)
 
     _logs = Topic.LOGS
-    eval_interval: int = flag(0, "Also evaluate every so many updates.", at_least=0)
+    eval_interval: int = flag(0, "DeepSpeed-Chat's name for --eval_steps.", at_least=0)
     eval_iters: int = flag(100, "Most batches in one evaluation; 0 for all.", at_least=0)
 
     _no_effect = Topic.NO_EFFECT
@@ -98,17 +98,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     recipe = RewardModelling(config)
     with started(config) as run:
         held_out = recipe.set_up(run)
-        for step in run.updates(recipe.updates, {"model": recipe.model}, {"data": recipe}):
+
+        def evaluate() -> dict[str, float]:
+            return recipe.evaluate(held_out, config.eval_iters, run.step)
+
+        for step in run.updates(recipe.updates, {"model": recipe.model}, {"data": recipe}, evaluate):
             metrics = recipe.evaluate(held_out, config.eval_iters, 0, "start_eval") if step == 1 else {}
 
             rows, ends_epoch = recipe.next_rows()
             outcome, results = recipe.update(rows)  # `measure` on each micro-batch, then one optimizer step
             recipe.log_loss(run, results["loss"])
 
-            metrics |= results | {"epoch": recipe.epochs_done}
-            if ends_epoch or step == recipe.updates or (config.eval_interval and step % config.eval_interval == 0):
-                metrics |= recipe.evaluate(held_out, config.eval_iters, step)
-            if step == recipe.updates:
-                recipe.conclude(metrics)
-            run.record(outcome, metrics)
+            is_due = ends_epoch or bool(config.eval_interval and step % config.eval_interval == 0)
+            run.record(outcome, metrics | results | {"epoch": recipe.epochs_done}, evaluates=is_due)
+        recipe.conclude(run.metrics)
         run.save_model("model", recipe.model, recipe.tokenizer)

@@ -3,7 +3,7 @@
 from dataclasses import MISSING, dataclass
 from typing import Literal
 
-from dschat.utils.config import SCOPE_HELP, STOCK_SCOPE, RunConfig, ZeroStage
+from dschat.utils.config import LARGEST_BATCH, SCOPE_HELP, STOCK_SCOPE, RunConfig, ZeroStage
 from dschat.utils.errors import UserError
 from dschat.utils.flags import Topic, flag
 
@@ -17,6 +17,8 @@ class RLHFConfig(RunConfig):
 
     command = "rlhf"
     headline = ("reward", "kl", "answer_len", "critic_loss", "grad_norm")
+    best_by = ("eval_reward", 1)
+    batch_flags = (("per_device_generation_batch_size", "generation_batches"), ("per_device_training_batch_size",))
 
     _models = Topic.MODELS
     actor_model_name_or_path: str = flag(MISSING, "The language model: folder, adapter folder or hub id.")
@@ -40,6 +42,8 @@ class RLHFConfig(RunConfig):
     reward_label: str | None = flag(None, "Name or index of the classifier's label to score. Default: the last.")
     reward_function: str | None = flag(None, "file.py:name, in place of the reward model or added to it.")
     reward_timeout: float = flag(600.0, "Seconds that one call of the reward function may take.", above=0)
+    reward_retries: int = flag(0, "Times to call it again, after a pause, if it raises or takes too long.", at_least=0)
+    reward_workers: int = flag(0, "Processes for each rank that call it; 0 for a thread of the rank.", at_least=0)
     clip_reward_value: float | None = flag(
         None, "Clip scores to this size. Default: 5, on a reward model's part alone.", above=0
     )
@@ -111,7 +115,6 @@ class RLHFConfig(RunConfig):
     enable_ema: bool = flag(False, "Also save a moving average of the actor, in actor_ema/.", fixed=True)
 
     _logs = Topic.LOGS
-    eval_steps: int = flag(0, "Measure reward and KL on held-out prompts every so many updates.", at_least=0)
     eval_prompts: int = flag(128, "Most held-out prompts to use.", at_least=1)
     save_rollouts: bool = flag(False, "Write every prompt, answer and score to rollouts.jsonl.")
     print_answers: bool = flag(False, "Print prompts and answers.")
@@ -148,6 +151,10 @@ class RLHFConfig(RunConfig):
                 self.critic_warmup_steps and not uses_gae
             ),
             "--target_kl scales --kl_ctl, which must therefore start above 0.": self.target_kl and not self.kl_ctl,
+            "--keep_best needs evaluations to choose from: add --eval_steps.": self.keep_best and not self.eval_steps,
+            f"--samples_per_prompt times --gradient_accumulation_steps may be at most {LARGEST_BATCH:,}.": (
+                self.samples_per_prompt * self.gradient_accumulation_steps > LARGEST_BATCH
+            ),
             "--save_rollouts needs --output_dir.": self.save_rollouts and not self.output_dir,
             "--stop_strings has an empty string.": "" in self.stop_strings,
             "--reward_label needs a classifier in --critic_model_name_or_path.": (

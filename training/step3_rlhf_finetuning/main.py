@@ -18,7 +18,7 @@ if __name__ == "__main__":  # run as part of this checkout, installed or not
 from dschat.utils import log
 from dschat.utils.engine.trained import Outcome
 from dschat.utils.job import ranks
-from dschat.utils.runtime.run import Run, started
+from dschat.utils.runtime.run import Progress, Run, started
 
 from .advantages import estimate_advantages, whitened_advantages
 from .evaluation import held_out_metrics, sample_held_out
@@ -50,12 +50,14 @@ class Setup(NamedTuple):
 
 def set_up(run: Run, config: RLHFConfig) -> Setup:
     """Everything that can be refused comes before the weights load."""
-    function = RewardFunction(config.reward_function, config.reward_timeout) if config.reward_function else None
+    function = RewardFunction.of(config)
     inputs = Inputs(config)
     chunks = run.admit(inputs.workload(config), inputs.workload)
     prompts = Prompts(run, config, inputs)
     schedule, state = Schedule(config, len(prompts), ranks.count()), LearningState(config)
     log.say(f"The run has {schedule.updates} updates.")
+    run.expect(schedule.updates)
+    schedule.warn_of_odd_sizes(len(prompts))
     models = build_models(config, inputs, chunks, schedule.updates)
     return Setup(models, make_scorers(config, inputs, models, function, state), prompts, schedule, state)
 
@@ -88,10 +90,11 @@ def run_updates(run: Run, config: RLHFConfig, setup: Setup) -> None:
     total, clock = schedule.updates, Stopwatch()
     logs, health = RoundLog(run, config, models, len(prompts)), Health(config, total)
 
-    def evaluate(prefix: str) -> dict[str, Any]:
+    def evaluate(prefix: str = "eval") -> dict[str, Any]:
         return held_out_metrics(sample_held_out(models, scorers, prompts.held_out, config), state.updates_done, prefix)
 
-    for step in run.updates(total, models.resumable, {"schedule": schedule, "learner": state, "logs": logs}):
+    progress: dict[str, Progress] = {"schedule": schedule, "learner": state, "logs": logs}
+    for step in run.updates(total, models.resumable, progress, evaluate if config.eval_steps else None):
         metrics = evaluate("start_eval") if config.eval_steps and step == 1 else {}
 
         if due := schedule.prompts_due():
@@ -109,13 +112,13 @@ def run_updates(run: Run, config: RLHFConfig, setup: Setup) -> None:
         metrics |= results | clock.take(len(trained))
         logs.update(metrics, len(trained), rounds, is_last=step == total)
         health.check(trained, metrics)
-        if config.eval_steps and (step % config.eval_steps == 0 or step == total):
-            metrics |= evaluate("eval")
-        run.record(outcome, metrics)
+        run.record(schedule.bad_scores or outcome, metrics)
     models.save(run)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     config = RLHFConfig.parse(argv)
     with started(config) as run:
+        if config.eval_data_path and not config.eval_steps:
+            log.warn("--eval_data_path is not used without --eval_steps.")
         run_updates(run, config, set_up(run, config))

@@ -34,6 +34,11 @@ class Prompts:
         self.order = RowOrder(len(self.train), config.seed)
         if config.eval_steps and not len(self.held_out):
             raise UserError("--eval_steps has no held-out prompts to use. Name some with --eval_data_path.")
+        if config.eval_steps and len(self.held_out) > config.eval_prompts and "eval_prompts" not in config.given:
+            (log.warn if config.eval_data_path else log.say)(
+                f"Evaluation uses {config.eval_prompts} of the {len(self.held_out):,} held-out prompts. "
+                "--eval_prompts sets how many."
+            )
         self.text = None
         if name := config.unsupervised_dataset_name:
             self.text = load_blocks(

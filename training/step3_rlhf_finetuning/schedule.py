@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+from dschat.utils import log
 
 from . import ppo_math
 from .flags import RLHFConfig
@@ -15,6 +17,11 @@ class Round:
     samples: list[Experience]
     batches: list[list[int]]  # those still to train on, as ranges of `samples`
     history: list[dict[str, Any]] = field(default_factory=list)  # of the updates that it has been part of
+    has_cost_an_update: bool = False  # by a bad score; its bad samples are left out from then on
+
+
+def is_usable(sample: Experience) -> bool:
+    return math.isfinite(sample.reward) and math.isfinite(sample.advantage or 0)
 
 
 class Schedule:
@@ -29,6 +36,7 @@ class Schedule:
             self.limit = min(self.limit, config.test_stop_step * self.round_prompts)
         self.position = 0
         self.rounds: list[Round] = []
+        self.bad_scores: Literal["bad score", "bad score again"] | None = None  # in the update that was taken last
 
     def _batches(self, prompts: int) -> list[list[int]]:
         sequences, size = prompts * self.config.samples_per_prompt, self.batch_sequences
@@ -47,6 +55,14 @@ class Schedule:
     def most_prompts_at_once(self) -> int:
         rounds = math.ceil(self.config.gradient_accumulation_steps / len(self._batches(self.round_prompts)))
         return rounds * self.round_prompts
+
+    def warn_of_odd_sizes(self, prompts: int) -> None:
+        if (warmup := self.config.critic_warmup_steps) >= self.updates:
+            log.warn(
+                f"--critic_warmup_steps {warmup} takes all {self.updates} updates, so the actor will learn nothing."
+            )
+        if self.round_prompts > prompts:
+            log.warn(f"One round takes {self.round_prompts:,} prompts, and the data has only {prompts:,}.")
 
     def prompts_due(self) -> range:
         """Positions of the prompts of all rounds that start before the next update. They see the same weights."""
@@ -75,13 +91,19 @@ class Schedule:
 
     def take_update(self) -> tuple[list[list[Experience]], list[Round]]:
         """The next update's batches, and the rounds that they come from."""
-        batches: list[list[Experience]] = []
-        used = []
+        taken: list[tuple[Round, list[Experience]]] = []
         for round in self.rounds:
-            if count := min(len(round.batches), self.config.gradient_accumulation_steps - len(batches)):
-                batches += [round.samples[start:end] for start, end in round.batches[:count]]
-                del round.batches[:count]
-                used.append(round)
+            count = self.config.gradient_accumulation_steps - len(taken)
+            taken += [(round, round.samples[start:end]) for start, end in round.batches[:count]]
+            del round.batches[:count]
+        used = list(dict.fromkeys(round for round, _ in taken))
+        batches = [[s for s in batch if is_usable(s) or not round.has_cost_an_update] for round, batch in taken]
+        self.bad_scores = None
+        for (round, _), batch in zip(taken, batches, strict=True):
+            if not all(map(is_usable, batch)):
+                self.bad_scores, round.has_cost_an_update = "bad score", True
+        if not any(batches):
+            self.bad_scores, batches = "bad score again", [batch for _, batch in taken]
         self.rounds = [round for round in self.rounds if round.batches]
         return batches, used
 

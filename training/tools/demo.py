@@ -15,7 +15,7 @@ from dschat.step3_rlhf_finetuning.samples import Experience
 from dschat.tools.report import write_report
 from dschat.utils import log
 from dschat.utils.job import ranks
-from dschat.utils.runtime.run import started
+from dschat.utils.runtime.run import Run, started
 
 FLAGS = """
     --actor_model_name_or_path distilbert/distilgpt2
@@ -56,7 +56,10 @@ def main(argv: Sequence[str]) -> None:
             before = sample_held_out(setup.models, setup.scorers, setup.prompts.held_out, config)
             run_updates(run, config, setup)
             after = sample_held_out(setup.models, setup.scorers, setup.prompts.held_out, config)
+            _show(run, before, after)
 
+
+def _show(run: Run, before: Sequence[Experience], after: Sequence[Experience]) -> None:
     log.say("\nOn prompts that it did not train on, with the probability of 'positive':")
     for pair in list(zip(before, after, strict=True))[::11]:
         for when, sample in zip(("before", "after"), pair, strict=True):

@@ -16,8 +16,10 @@ from pathlib import Path
 
 from dschat.recipes import RECIPES
 from dschat.utils.errors import RunError, UserError
-from dschat.utils.flags import Parser
+from dschat.utils.flags import PATH_FLAG, Parser
 from dschat.utils.job.ending import read_ending
+from dschat.utils.runtime.checkpoints import list_checkpoints
+from dschat.utils.runtime.output_folder import finished_run, holds_a_model, refuse_checkpoints
 
 RECIPES_FOLDER = Path(__file__).resolve().parents[1]
 STEPS = {
@@ -78,6 +80,7 @@ def find_launcher(step: int, model: str, deployment: str) -> Path:
 
 def _absolute(flag: str, value: str) -> str:
     """Launchers run in their step's folder, where the user's relative paths would mean something else."""
+    value = os.path.expanduser(value) if PATH_FLAG.search(flag[2:]) else value
     if flag.endswith(("_output_path", "tensorboard_path")):
         return os.path.abspath(value)
     if not flag.endswith(("_path", "_function", "_dataset_name", "--chat_template")):
@@ -182,6 +185,21 @@ def run_job(job: Job, environment: dict[str, str]) -> None:
         raise error
 
 
+def unfinished(jobs: Sequence[Job]) -> list[Job]:
+    """With --resume, those that have not finished. The last step judges for itself: it may be longer now."""
+    if os.environ.get("DRY_RUN"):
+        return list(jobs)
+    if "--resume" not in jobs[-1].command:
+        for job in jobs:  # before an earlier step can replace the model that a later one's checkpoints need
+            refuse_checkpoints(job.output)
+        return list(jobs)
+    is_needed = bool(list_checkpoints(jobs[-1].output)) and jobs[-1].step == 3  # release 0.1 left no marks
+    done = [job for job in jobs[:-1] if finished_run(job.output) or (is_needed and holds_a_model(job.output))]
+    for job in done:
+        print(f"--- Step {job.step} has finished in {job.output}, so it is skipped.", flush=True)
+    return [job for job in jobs if job not in done]
+
+
 def main(argv: Sequence[str]) -> None:
     args, extra = parser().parse_known_args(argv)
     jobs = plan_jobs(args, extra)
@@ -189,7 +207,7 @@ def main(argv: Sequence[str]) -> None:
     environment = os.environ | {"PATH": os.environ.get("PATH", "") + os.pathsep + str(Path(sys.executable).parent)}
     if args.num_gpus and 1 < args.num_gpus < GPUS_PER_NODE:
         environment.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(args.num_gpus))))
-    for job in jobs:
+    for job in unfinished(jobs):
         run_job(job, environment)
     if not os.environ.get("DRY_RUN"):
         print(f"Done. The last step's output is in {jobs[-1].output}.")

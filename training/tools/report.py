@@ -22,7 +22,10 @@ def read_run(folder: Path, name: str) -> RunLog:
         except ValueError:
             if number < len(lines):  # a run that is still going may be half-way through its last line
                 raise UserError(f"{metrics}, line {number} is not valid JSON.") from None
-    return RunLog(name, json.loads(summary.read_bytes()) if summary.exists() else {}, rows)
+    try:
+        return RunLog(name, json.loads(summary.read_bytes()) if summary.exists() else {}, rows)
+    except ValueError:
+        raise UserError(f"{summary} is empty or damaged. Remove it to get a report of the metrics alone.") from None
 
 
 def write_report(folders: Sequence[Path], file: Path) -> None:

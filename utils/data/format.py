@@ -66,10 +66,15 @@ class Format:
         """Those that were given win. --chat_template goes into the tokenizer, and is saved with that."""
         if flags.chat_template and self.tokenizer is not None:
             try:
-                self.tokenizer.chat_template = Path(flags.chat_template).expanduser().read_text("utf-8-sig")
+                self.tokenizer.chat_template = Path(flags.chat_template).read_text("utf-8-sig")
             except (OSError, UnicodeError) as error:
                 raise UserError(f"--chat_template takes a file of Jinja in UTF-8: {brief(error)}") from None
         given = {name: getattr(flags, name) for name in ("prompt_format", "system_prompt")}
+        if flags.prompt_template and not template_columns(flags.prompt_template):
+            raise UserError(
+                f"--prompt_template {flags.prompt_template!r} has no field, so every prompt would be the same. "
+                "Put {prompt} in it, or a column's name in braces."
+            )
         if flags.prompt_template is not None:
             given |= {"prompt_template": flags.prompt_template, "template_in_chats": True}
         if flags.chat_template_kwargs is not None:

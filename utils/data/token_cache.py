@@ -10,8 +10,10 @@ import pyarrow as pa
 import xxhash
 from filelock import FileLock
 
+from dschat.utils import log
 from dschat.utils.data.text_lines import MAX_ROW_CHARACTERS, too_long
 from dschat.utils.data.tokenizing import Encoded
+from dschat.utils.digests import file_digest
 from dschat.utils.errors import UserError
 from dschat.utils.job import watchdog
 
@@ -59,12 +61,13 @@ def cached(folder: str, key: str, encode: Callable[[], Iterable[list[Encoded]]])
     file = Path(folder, f"{key}-{ROWS_VERSION}.arrow")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(file.with_suffix(".lock"))
-        while not file.exists():
+        lock, is_ready = FileLock(file.with_suffix(".lock")), _is_intact(file)
+        while not is_ready:
             try:
                 with lock.acquire(timeout=5):
-                    if not file.exists():
+                    if not _is_intact(file):
                         _write(file, encode())
+                    is_ready = True
             except TimeoutError:
                 watchdog.beat()
     except OSError as error:
@@ -72,9 +75,17 @@ def cached(folder: str, key: str, encode: Callable[[], Iterable[list[Encoded]]])
     return datasets.Dataset.from_file(str(file))
 
 
+def _is_intact(file: Path) -> bool:
+    checksum = file.with_suffix(".checksum")
+    return file.exists() and checksum.exists() and checksum.read_bytes() == file_digest(file).encode()
+
+
 def _write(file: Path, batches: Iterable[list[Encoded]]) -> None:
+    if file.exists():
+        log.warn(f"The cache file {file} is damaged, so its rows are tokenized again.")
     draft = file.with_suffix(".partial")
     with pa.OSFile(str(draft), "wb") as sink, pa.ipc.new_stream(sink, SCHEMA) as writer:
         for batch in batches:
             writer.write_batch(pa.RecordBatch.from_pylist([vars(row) for row in batch], SCHEMA))
+    file.with_suffix(".checksum").write_text(file_digest(draft))
     draft.rename(file)

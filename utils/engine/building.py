@@ -1,5 +1,6 @@
 """From a model's spec to a model that runs: load, check the fast paths, place or shard, wrap in an engine."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -67,6 +68,11 @@ class Builder:
         model.recompute(self.chunks.recompute_layers.get(spec.role, 0))
         if self.config.compile_layers:
             compile_layers(model, spec)
+        rates = [
+            rate for part in model.modules() for name, rate in vars(part).items() if re.search("^p$|dropout", name)
+        ]
+        if with_dropout and any(isinstance(rate, float) and rate for rate in rates):
+            log.say(f"The {spec.role} trains with dropout, so its result depends on the ranks and the micro-batches.")
         return Trained.of(model, spec, self.config, self.updates, with_dropout)
 
     def trained(self, spec: ModelSpec, with_dropout: bool = True, sampling: Sampling | None = None) -> Trained:

@@ -1,10 +1,10 @@
 """Every use of DeepSpeed's private API. Look here first when a new DeepSpeed breaks something."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 from torch import Tensor, nn
@@ -49,6 +49,35 @@ def master_weights(engine: Any, optimizer: Any) -> list[Tensor]:
     if hasattr(engine.optimizer, "fp32_partitioned_groups_flat"):
         return engine.optimizer.fp32_partitioned_groups_flat
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Fragment(NamedTuple):
+    """`size` elements of a flattened parameter from `start` on, which lie in `master` from `offset` on."""
+
+    master: Tensor
+    offset: int
+    start: int
+    size: int
+
+    def of(self, like_master: Tensor) -> Tensor:
+        return like_master.detach().view(-1)[self.offset : self.offset + self.size]
+
+
+def fragments(engine: Any, optimizer: Any, parameters: Iterable[Any]) -> dict[Tensor, Fragment]:
+    """What this rank's optimizer steps of each parameter. Under stages 1 and 2, that can be none of it."""
+    masters, wrapper, found = master_weights(engine, optimizer), engine.optimizer, {}
+    if engine.zero_optimization_stage() == 0:
+        own = masters if wrapper is optimizer else [one for group in wrapper.fp16_groups for one in group]
+        return {one: Fragment(master, 0, 0, one.numel()) for one, master in zip(own, masters, strict=True)}
+    for one in parameters:
+        if is_sharded(one):
+            group, offset, size = wrapper.grad_position[wrapper.get_param_id(one)]
+            start = min(engine.global_rank * size, one.ds_numel)
+            found[one] = Fragment(masters[group], offset, start, min(size, one.ds_numel - start))
+        elif mapping := one._hp_mapping:
+            inside, place = mapping.lp_fragment_address, mapping.hp_fragment_address
+            found[one] = Fragment(masters[mapping.param_group_index], place.start, inside.start, inside.numel)
+    return found
 
 
 def loss_scaler_state(engine: Any) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A moving average of the weights that train."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,7 +8,9 @@ from torch import Tensor
 
 from dschat.utils.engine import deepspeed_internals as internals
 from dschat.utils.engine import zero
+from dschat.utils.engine.pieces import Piece, Pieces
 from dschat.utils.engine.trained import Trained
+from dschat.utils.job import ranks
 
 DECAY_PER_BATCH = 0.992
 
@@ -32,9 +34,22 @@ class WeightAverage:
         for name, part in self.parts.items():
             yield name, zero.whole(self.parameters[name], part)
 
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         for name, part in self.parts.items():
             part.copy_(zero.own_part(self.parameters[name], weights[name]))
+
+    def pieces(self) -> Iterator[tuple[str, Piece]]:
+        for name, part in self.parts.items():
+            shape, start = internals.whole_shape(self.parameters[name]), ranks.rank() * part.numel()
+            if start < shape.numel():  # where it is not sharded, that is on the first rank alone
+                yield f"weights/{name}", Piece(part.reshape(-1)[: shape.numel() - start], start, shape, part.dtype)
+
+    def counters(self) -> dict[str, Any]:
+        """It moves only after its model's step, whose counters tell."""
+        return {}
+
+    def load_pieces(self, stored: Pieces, counters: dict[str, Any]) -> None:
+        self.load_weights(stored.below("weights"))
 
     def rank_state(self) -> dict[str, Any]:
         return {}

@@ -1,7 +1,7 @@
 """A model that trains on a DeepSpeed engine."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
@@ -12,10 +12,12 @@ from dschat.utils import log
 from dschat.utils.config import RunConfig
 from dschat.utils.engine import deepspeed_internals as internals
 from dschat.utils.engine import optimizers, zero
-from dschat.utils.job import ranks, watchdog
+from dschat.utils.engine.pieces import Piece, Pieces
+from dschat.utils.job import ranks, rescue, watchdog
 from dschat.utils.model.spec import ModelSpec, Tuning
 
 Outcome = Literal["applied", "overflow", "non-finite"]
+MOMENTS = ("exp_avg", "exp_avg_sq")
 LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -49,6 +51,7 @@ class Trained:
         if self.stage == 0:
             internals.skip_overflow_search(self.engine)
 
+        self.steps_begun = 0
         self.grad_norm = math.nan  # of the last update, before clipping
         self._loss_sums: list[Tensor] = []
         self._gradient_sums: list[Tensor] = []
@@ -91,6 +94,8 @@ class Trained:
         return "overflow" if math.isfinite(loss) and can_rescale else "non-finite"
 
     def step(self, apply: bool) -> None:
+        with rescue.weights_at_rest:
+            self.steps_begun += 1
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * self.schedule(self.updates_applied)
         norm = None
@@ -119,37 +124,74 @@ class Trained:
         """A value head's statistics; the buffers of a transformers model come from its folder."""
         return self.module.named_buffers(recurse=False)
 
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         for name, parameter in self.parameters.items():
             with torch.no_grad(), zero.gathered([parameter], modify=True):
                 parameter.copy_(weights[name])
         for name, buffer in self._own_buffers():
             buffer.copy_(weights[name])
 
-    def rank_state(self) -> dict[str, Any]:
-        masters, scaler = (
-            internals.master_weights(self.engine, self.optimizer),
-            internals.loss_scaler_state(self.engine),
-        )
+    def _fragments(self) -> Iterator[tuple[str, nn.Parameter, internals.Fragment]]:
+        found = internals.fragments(self.engine, self.optimizer, self.parameters.values())
+        return ((name, one, found[one]) for name, one in self.parameters.items() if one in found and found[one].size)
+
+    def pieces(self) -> Iterator[tuple[str, Piece]]:
+        """The weights are stored as their fp32 masters, from which they follow by rounding."""
+        if ranks.rank() == 0:
+            yield from ((f"weights/{name}", Piece.whole(buffer)) for name, buffer in self._own_buffers())
+        elif self.stage == 0:
+            return
+        for name, parameter, own in self._fragments():
+            shape, adam = internals.whole_shape(parameter), self.optimizer.state.get(own.master, {})
+            yield f"weights/{name}", Piece(own.of(own.master), own.start, shape, parameter.dtype)
+            for kind in MOMENTS if adam else ():
+                yield f"{kind}/{name}", Piece(own.of(adam[kind]), own.start, shape, torch.float32)
+            if adam and own.start == 0:
+                yield f"step/{name}", Piece.whole(torch.as_tensor(adam["step"]))
+
+    def counters(self) -> dict[str, Any]:
+        scaler = internals.loss_scaler_state(self.engine)
         return {
-            "masters": [master.detach() for master in masters],
-            "moments": [dict(self.optimizer.state.get(master, {})) for master in masters],
             "loss_scaler": {name: scaler[name] for name in LOSS_SCALER_FIELDS if name in scaler},
             "updates_applied": self.updates_applied,
+            "steps_begun": self.steps_begun,
         }
+
+    def load_pieces(self, stored: Pieces, counters: dict[str, Any]) -> None:
+        self.load_weights(stored.below("weights"))
+        self.optimizer.state.clear()
+        for name, _, own in self._fragments():
+            stored.read_into(own.of(own.master), f"weights/{name}", own.start)
+            if f"step/{name}" in stored:
+                adam = self._adam_state(own.master, int(stored[f"step/{name}"]))
+                for kind in MOMENTS:
+                    stored.read_into(own.of(adam[kind]), f"{kind}/{name}", own.start)
+        self._load_counters(counters)
+
+    def _adam_state(self, master: Tensor, step: int) -> dict[str, Any]:
+        state = self.optimizer.state[master]
+        state |= {kind: torch.zeros_like(master) for kind in MOMENTS if kind not in state}
+        is_torch = isinstance(self.optimizer, torch.optim.AdamW)
+        state["step"] = torch.tensor(float(step), device=master.device) if is_torch else step
+        return state
+
+    def _load_counters(self, counters: dict[str, Any]) -> None:
+        internals.loss_scaler_state(self.engine).update(counters["loss_scaler"])
+        self.updates_applied, self.steps_begun = counters["updates_applied"], counters.get("steps_begun", 0)
+
+    def rank_state(self) -> dict[str, Any]:
+        """In ZeRO's own flat partitions, as version 1 of the checkpoint format holds it."""
+        masters = internals.master_weights(self.engine, self.optimizer)
+        moments = [dict(self.optimizer.state.get(master, {})) for master in masters]
+        return {"masters": [master.detach() for master in masters], "moments": moments} | self.counters()
 
     def load_rank_state(self, state: dict[str, Any]) -> None:
         masters = internals.master_weights(self.engine, self.optimizer)
-        is_torch = isinstance(self.optimizer, torch.optim.AdamW)
         for master, saved, moments in zip(masters, state["masters"], state["moments"], strict=True):
             master.data.copy_(saved)
-            if moments:
-                restored = {name: moments[name].to(master.device, copy=True) for name in ("exp_avg", "exp_avg_sq")}
-                step = int(moments["step"])
-                restored["step"] = torch.tensor(float(step), device=master.device) if is_torch else step
-                self.optimizer.state[master] = restored
-        internals.loss_scaler_state(self.engine).update(state["loss_scaler"])
-        self.updates_applied = state["updates_applied"]
+            for kind in MOMENTS if moments else ():
+                self._adam_state(master, int(moments["step"]))[kind].copy_(moments[kind])
+        self._load_counters(state)
 
 
 def step_together(models: Sequence[Trained], held: Sequence[Trained] = ()) -> Outcome:

@@ -28,6 +28,7 @@ from dschat.utils.model.packed import LanguageModel, PackedModel
 BUCKET_ELEMENTS = 50_000_000
 GROUP_ELEMENTS = 100_000_000  # per rank; an optimizer step makes an fp32 copy of one group's gradients at a time
 GRADIENT_CLIP = MAX_GRAD_NORM
+LONGEST_TIMEOUT_S = 2_000_000  # in milliseconds, it still fits 32 bits
 
 
 @cache
@@ -53,7 +54,8 @@ def join_job(stall_timeout: float) -> None:
     deepspeed = library()
     internals.skip_shared_memory_op()
     # Longer than the watchdog's limit, whose message names the phase.
-    deepspeed.init_distributed(timeout=timedelta(seconds=stall_timeout + 120), auto_mpi_discovery=False, verbose=False)
+    timeout = timedelta(seconds=min(stall_timeout + 120, LONGEST_TIMEOUT_S))
+    deepspeed.init_distributed(timeout=timeout, auto_mpi_discovery=False, verbose=False)
 
 
 def require_support(dtype: torch.dtype) -> None:

@@ -3,14 +3,17 @@ run that --max_runtime stops exits with 0."""
 
 import json
 import os
+import sys
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NoReturn
 
 from dschat.utils.errors import ERROR_PREFIX
 
 Ending = Literal["finished", "stopped", "failed"]
 _file: str | None = None
+_open_calls: set[Future[Any]] = set()
 
 
 def report_to(file: str | None) -> None:
@@ -32,3 +35,21 @@ def read_ending(file: Path) -> tuple[Ending | None, str]:
     """None if the command never said, as when it was killed."""
     status = json.loads(file.read_bytes()) if file.exists() else {}
     return status.get("ended"), status.get("message", "")
+
+
+def status_file() -> str | None:
+    return _file
+
+
+def never_wait_for(call: Future[Any]) -> None:
+    _open_calls.add(call)
+    call.add_done_callback(_open_calls.discard)
+
+
+def leave(status: int | None) -> NoReturn:
+    """Python's own way out waits for every pool of threads, even one that a call which has hung has started."""
+    if _open_calls:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status or 0)
+    sys.exit(status)

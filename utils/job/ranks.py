@@ -115,6 +115,11 @@ def barrier() -> None:
     maximum(0)
 
 
+def tells_of_a_lost_rank(error: BaseException) -> bool:
+    signs = ("Connection closed by peer", "Connection reset by peer", "remote process exited")  # gloo's and NCCL's
+    return count() > 1 and isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
 def leave_job() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Requests to stop, which the run honours at the next update boundary."""
+"""Requests to stop, which the run honours between updates."""
 
 import signal
 import threading
@@ -10,6 +10,7 @@ import psutil
 
 from dschat.utils.job import ranks
 
+GRACE_S = 5.0  # for the update under way; the launchers kill a rank 30 s after the signal
 OUT_OF_TIME = 1000  # above every signal's number
 
 
@@ -26,6 +27,7 @@ class StopRequest:
     def __init__(self, max_runtime: float | None) -> None:
         self._deadline = time.monotonic() + (max_runtime or float("inf"))
         self._signal = 0
+        self._asked_at: float | None = None
         self._launchers = _launcher_processes()
 
     @contextmanager
@@ -51,10 +53,22 @@ class StopRequest:
         except psutil.NoSuchProcess:
             return True
 
+    def _own_signal(self) -> int:
+        return self._signal or (signal.SIGTERM if self._launcher_has_gone() else 0)
+
+    def overdue(self) -> tuple[str, int] | None:
+        """Called often. Gives the reason and the exit status each time that a signal has waited for `GRACE_S`."""
+        if not (number := self._own_signal()):
+            return None
+        self._asked_at = self._asked_at or time.monotonic()
+        if time.monotonic() < self._asked_at + GRACE_S:
+            return None
+        self._asked_at = None
+        return signal.Signals(number).name, 128 + number
+
     def agreed(self) -> tuple[str, int] | None:
         """The reason and the exit status, if any rank has been asked to stop."""
-        own = self._signal or (signal.SIGTERM if self._launcher_has_gone() else 0)
-        number = int(ranks.maximum(own or (OUT_OF_TIME if time.monotonic() > self._deadline else 0)))
+        number = int(ranks.maximum(self._own_signal() or (OUT_OF_TIME if time.monotonic() > self._deadline else 0)))
         if number == OUT_OF_TIME:
             return "--max_runtime", 0
         return (signal.Signals(number).name, 128 + number) if number else None

@@ -256,7 +256,6 @@ class Estimator:
         models = checkpoint = 0.0
         for role, spec in self.trained.items():
             model, has_ema = self.prints[role], self.workload.has_ema and spec is self.workload.main
-            stage = zero.working_stage(spec.zero_stage, self.dtype, spec.offload, self.config.grad_accum_dtype)
             models += (model.parameters + model.trainable * bool(model.adapters)) * self.size * (1 + has_ema)
-            checkpoint += model.trainable * (self.size + 12 * self.machine.ranks ** (stage == 0) + 4 * has_ema)
+            checkpoint += model.trainable * (12 + 4 * has_ema)
         return models, checkpoint

@@ -93,8 +93,8 @@ def size_run(config: RunConfig, workload: Workload, describe: Describe, earlier:
     if not plan.fits:
         log.warn("The plan says that this run does not fit; starting it because of --skip_memory_check.")
     models, checkpoint = plan.estimator.disk_bytes()
-    # A new checkpoint is written before the oldest is removed.
-    needed = models + checkpoint * (config.save_total_limit + 1 if config.save_steps else 0)
+    kept = (config.save_total_limit if config.save_steps else 0) + config.keep_best
+    needed = models + checkpoint * (kept + 1 if kept else 0)  # a new one is written before the oldest is removed
     if (
         config.output_dir
         and Path(config.output_dir).exists()

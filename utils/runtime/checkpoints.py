@@ -1,39 +1,57 @@
 """Resume checkpoints. docs/long-runs.md describes the format."""
 
 import json
-import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
 from dschat.utils import log
-from dschat.utils.errors import RunError, UserError, brief
+from dschat.utils.digests import file_digest
+from dschat.utils.engine.pieces import Piece, Pieces, Portable
+from dschat.utils.errors import Diverged, RunError, UserError, brief
 from dschat.utils.job import ranks, watchdog
+from dschat.utils.job.background import in_background
+from dschat.utils.job.rescue import Gather
 from dschat.utils.model.files.source import read_tensors
-from dschat.utils.model.files.weight_files import write_shards
+from dschat.utils.model.files.weight_files import flush_to_disk, write_shards
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
+INDEX = "pieces.json"
+OWN_STATE = ("pieces", "weights", "rank_state")
 
 
 class Resumable(Protocol):
+    """A part that is not also `Portable` is stored through these, which ties the checkpoint to its sharding."""
+
     def weights(self) -> Iterator[tuple[str, Tensor]]: ...
     def load_weights(self, weights: dict[str, Tensor]) -> None: ...
     def rank_state(self) -> dict[str, Any]: ...
     def load_rank_state(self, state: dict[str, Any]) -> None: ...
 
 
+def _checksum(manifest: Mapping[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps({**manifest, "checksum": None}, sort_keys=True).encode())
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+
+    @property
+    def step(self) -> int:
+        return int(self.folder.name.removeprefix("step-"))
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
@@ -47,36 +65,80 @@ class Checkpoint:
 
     @property
     def is_whole(self) -> bool:
+        return not self.damaged_files()
+
+    def damaged_files(self, share: slice = slice(None)) -> list[str]:
         try:
-            return all((self.folder / name).stat().st_size == size for name, size in self.manifest["files"].items())
-        except (OSError, json.JSONDecodeError, KeyError):
+            names = list(self.manifest["files"])
+            if self.manifest["format_version"] > 1 and self.manifest["checksum"] != _checksum(self.manifest):
+                return [MANIFEST]
+        except UserError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError):
+            return [MANIFEST]
+        return [name for name in names[share] if not self._is_intact(name)]
+
+    def _is_intact(self, name: str) -> bool:
+        watchdog.beat()
+        file = self.folder / name
+        try:
+            if self.manifest["format_version"] > 1:
+                return file_digest(file) == self.manifest["digests"][name]
+            # Version 1 has no checksums of its own, but torch's files are zip archives, which do.
+            if file.suffix == ".pt":
+                with zipfile.ZipFile(file) as archive:
+                    return archive.testzip() is None
+            if file.suffix == ".json":
+                json.loads(file.read_bytes())
+            return file.stat().st_size == self.manifest["files"][name]
+        except (OSError, ValueError, zipfile.BadZipFile):
             return False
 
+    def _tensors(self, below: str) -> dict[str, Tensor]:
+        files = [name for name in self.manifest["files"] if re.fullmatch(rf"{re.escape(below)}/.*\.safetensors", name)]
+        return {name: tensor for file in files for name, tensor in read_tensors(self.folder / file).items()}
+
+    def _pieces(self, role: str) -> Pieces:
+        found = defaultdict(list)
+        for index in (Path(name) for name in self.manifest["files"] if Path(name).name == INDEX):
+            values = self._tensors(index.parent.name)
+            for name, (start, shape, dtype) in json.loads((self.folder / index).read_bytes()).items():
+                found[name].append(Piece(values[name], start, shape, getattr(torch, dtype)))
+        return Pieces(found).below(role)
+
+    def weights_on_demand(self, role: str) -> Mapping[str, Tensor]:
+        return self._pieces(role).below("weights") or self._tensors(role)
+
     def weights(self, role: str) -> dict[str, Tensor]:
-        files = sorted((self.folder / role).glob("*.safetensors"))
-        return {name: tensor for file in files for name, tensor in read_tensors(file).items()}
+        return dict(self.weights_on_demand(role))
 
     def restore(self, parts: Mapping[str, Resumable]) -> dict[str, Any]:
         """Returns the recipe's own state."""
-        own = torch.load(self.folder / f"rank-{ranks.rank()}.pt", "cpu", weights_only=True, mmap=True)
+        counters = self.manifest.get("counters", {})
         for role, part in parts.items():
-            part.load_weights(self.weights(role))
-            part.load_rank_state(own[role])
+            if role in counters and isinstance(part, Portable):
+                part.load_pieces(self._pieces(role), counters[role])
+            else:
+                own = torch.load(self.folder / f"rank-{ranks.rank()}.pt", "cpu", weights_only=True, mmap=True)
+                part.load_weights(self.weights(role))
+                part.load_rank_state(own[role])
         return json.loads((self.folder / "progress.json").read_bytes())
 
 
 def list_checkpoints(output_dir: Path) -> list[Checkpoint]:
     """Oldest first."""
     folders = [folder for folder in output_dir.glob("checkpoints/*") if re.fullmatch(r"step-\d+", folder.name)]
-    return [Checkpoint(folder) for folder in sorted(folders, key=lambda folder: int(folder.name[5:]))]
+    return sorted(map(Checkpoint, folders), key=lambda checkpoint: checkpoint.step)
 
 
-def newest_whole(output_dir: Path) -> Checkpoint | None:
-    checkpoints = list_checkpoints(output_dir)
+def newest_whole(output_dir: Path, together: bool = False) -> Checkpoint | None:
+    """With `together`, every rank calls this, and reads a share of the files."""
+    checkpoints, share = list_checkpoints(output_dir), slice(ranks.rank(), None, ranks.count())
     for checkpoint in reversed(checkpoints):
-        if checkpoint.is_whole:
+        damaged = ranks.concatenate(checkpoint.damaged_files(share)) if together else checkpoint.damaged_files()
+        if not damaged:
             return checkpoint
-        log.warn(f"{checkpoint.folder} is incomplete or damaged, and is passed over.")
+        log.warn(f"{checkpoint.folder / damaged[0]} is missing or damaged, so that checkpoint is passed over.")
     if checkpoints:
         raise UserError(
             f"No checkpoint in {output_dir / 'checkpoints'} is whole. Move that folder away to start afresh."
@@ -84,12 +146,12 @@ def newest_whole(output_dir: Path) -> Checkpoint | None:
     return None
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def set_aside_after(output_dir: Path, step: int) -> None:
+    """Those that resuming passed over, which must not count among the ones to keep."""
+    for checkpoint in list_checkpoints(output_dir):
+        if checkpoint.step > step:
+            shutil.rmtree(aside := checkpoint.folder.with_suffix(".damaged"), ignore_errors=True)
+            checkpoint.folder.rename(aside)
 
 
 def _discard(folder: Path) -> None:
@@ -97,54 +159,100 @@ def _discard(folder: Path) -> None:
     shutil.rmtree(folder.rename(folder.with_suffix(".discarded")))
 
 
+def is_portable(part: Resumable) -> bool:
+    """Not if its class has added state through the methods of `Resumable`, which its pieces would lack."""
+    owners = [next((kind for kind in type(part).__mro__ if name in vars(kind)), None) for name in OWN_STATE]
+    return isinstance(part, Portable) and len(set(owners)) == 1
+
+
 def save_checkpoint(
-    output_dir: Path, manifest: dict[str, Any], parts: Mapping[str, Resumable], progress: dict[str, Any], keep: int
-) -> Path:
-    watchdog.enter("saving a checkpoint")
+    output_dir: Path, manifest: dict[str, Any], parts: Mapping[str, Resumable], progress: dict[str, Any], keep: int,
+    gather: Gather = ranks.gather,
+) -> Path:  # fmt: skip
+    """Every rank calls this. The newest `keep` stay, and the one that `manifest` names as the best."""
     final = output_dir / "checkpoints" / f"step-{manifest['step']}"
     partial, is_first = final.with_suffix(".partial"), ranks.rank() == 0
-    try:
-        if is_first:
-            for leftover in [*final.parent.glob("step-*.partial"), *final.parent.glob("step-*.discarded")]:
+    portable: dict[str, Any] = {role: part for role, part in parts.items() if is_portable(part)}
+
+    def on_all_ranks(work: Callable[[], Any], takes_part: bool = True) -> list[Any]:
+        result = problem = None
+        try:
+            result = work() if takes_part else None
+        except Diverged as error:
+            problem = True, str(error)
+        except (OSError, SafetensorError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
+            free = f"{shutil.disk_usage(output_dir).free / 2**30:.1f} GiB of disk free"
+            problem = False, f"The checkpoint {final} could not be written, with {free}: {brief(error)}."
+        results, problems = zip(*gather((result, problem)), strict=True)
+        for has_diverged, message in filter(None, problems):
+            shutil.rmtree(partial, ignore_errors=True)
+            raise (Diverged if has_diverged else RunError)(message)
+        return list(results)
+
+    def prepare() -> None:
+        for leftover in final.parent.glob("step-*.*"):
+            if leftover.suffix in (".partial", ".discarded", ".damaged"):
                 shutil.rmtree(leftover)
-            partial.mkdir(parents=True)
-            (partial / "progress.json").write_text(json.dumps(progress))
-        ranks.barrier()
+        partial.mkdir(parents=True)
+        (partial / "progress.json").write_text(json.dumps(progress))
+
+    def write() -> dict[str, str]:
         if not partial.exists():
-            raise UserError(f"Rank {ranks.rank()} does not see {partial}. All nodes must share --output_dir.")
-        for role, part in parts.items():
-            write_shards(part.weights(), partial / role if is_first else None)
-        own = partial / f"rank-{ranks.rank()}.pt"
-        torch.save({role: part.rank_state() for role, part in parts.items()}, own)
-        _flush(own)
-        ranks.barrier()
-        if is_first:
-            _publish(partial, final, manifest)
-    except (OSError, SafetensorError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
-        free = shutil.disk_usage(output_dir).free / 2**30
-        shutil.rmtree(partial, ignore_errors=True)
-        raise RunError(
-            f"The checkpoint {final} could not be written, with {free:.1f} GiB of disk free: {brief(error)}. "
-            "Earlier checkpoints are intact; make room and pass --resume."
-        ) from None
-    if is_first:
-        earlier = [
-            old for old in list_checkpoints(output_dir) if old.is_whole and old.manifest["step"] <= manifest["step"]
-        ]
+            raise OSError(f"rank {ranks.rank()} does not see it, and all nodes must share --output_dir")
+        own = partial / f"rank-{ranks.rank()}"
+        _write_pieces(portable, own)
+        written = list(own.iterdir())
+        if others := {role: part for role, part in parts.items() if role not in portable}:
+            for role, part in others.items():
+                write_shards(part.weights(), partial / role if is_first else None)
+                written += (partial / role).glob("*") if is_first else []
+            torch.save({role: part.rank_state() for role, part in others.items()}, own.with_suffix(".pt"))
+            written.append(own.with_suffix(".pt"))
+        written += [partial / "progress.json"] if is_first else []
+        flushed = in_background(lambda: list(map(flush_to_disk, [*written, *{file.parent for file in written}])))
+        digests = {str(file.relative_to(partial)): file_digest(file) for file in written}  # while the disk is busy
+        flushed.result()
+        return digests
+
+    def publish() -> None:
+        counters = {role: part.counters() for role, part in portable.items()}
+        _publish(partial, final, manifest | {"counters": counters, "is_portable": len(portable) == len(parts)}, digests)
+        earlier = [old for old in list_checkpoints(output_dir) if old.step <= manifest["step"]]
         for old in earlier[:-keep]:
-            _discard(old.folder)
-    ranks.barrier()
+            if old.step != (manifest.get("best") or {}).get("step"):
+                _discard(old.folder)
+
+    on_all_ranks(prepare, is_first)
+    digests = {name: digest for own in on_all_ranks(write) for name, digest in own.items()}
+    on_all_ranks(publish, is_first)
     return final
 
 
-def _publish(partial: Path, final: Path, manifest: dict[str, Any]) -> None:
-    sizes = {str(file.relative_to(partial)): file.stat().st_size for file in partial.rglob("*") if file.is_file()}
-    (partial / MANIFEST).write_text(
-        json.dumps({"format_version": FORMAT_VERSION, **manifest, "files": sizes}, indent=1)
-    )
-    for path in [*partial.rglob("*"), partial]:
-        _flush(path)
-    if final.exists():  # a damaged one, which resuming passed over
-        _discard(final)
+def _write_pieces(parts: Mapping[str, Portable], folder: Path) -> None:
+    index = {}
+
+    def values() -> Iterator[tuple[str, Tensor]]:
+        for role, part in parts.items():
+            for name, piece in part.pieces():
+                watchdog.beat()
+                on_host = piece.values.cpu()
+                if name.startswith("weights/") and not on_host.sum().isfinite():
+                    raise Diverged(f"The {role}'s {name.removeprefix('weights/')} is not finite: the run has diverged.")
+                index[f"{role}/{name}"] = piece.start, list(piece.shape), str(piece.dtype).removeprefix("torch.")
+                yield f"{role}/{name}", on_host
+
+    write_shards(values(), folder)
+    (folder / INDEX).write_text(json.dumps(index))
+
+
+def _publish(partial: Path, final: Path, manifest: dict[str, Any], digests: dict[str, str]) -> None:
+    files = {"files": {name: (partial / name).stat().st_size for name in digests}, "digests": digests}
+    manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION, **manifest, **files}))  # as it will be read
+    (partial / MANIFEST).write_text(json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1))
+    flush_to_disk(partial / MANIFEST)
+    flush_to_disk(partial)
+    if final.exists():
+        final.rename(final.with_suffix(".discarded"))
     partial.rename(final)
-    _flush(final.parent)
+    flush_to_disk(final.parent)
+    shutil.rmtree(final.with_suffix(".discarded"), ignore_errors=True)

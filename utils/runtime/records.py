@@ -3,12 +3,14 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from dschat.utils import log
 from dschat.utils.config import RunConfig
+from dschat.utils.errors import RunError, UserError
 from dschat.utils.job import ranks
 
 LINE_FILES = ("metrics.jsonl", "rollouts.jsonl")
@@ -20,10 +22,19 @@ def _json(record: Mapping[str, Any]) -> str:
     return json.dumps(finite, ensure_ascii=False)
 
 
-def _replace(file: Path, text: str) -> None:
+@contextmanager
+def _writing(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"{file} cannot be written: {error.strerror}.") from None
+
+
+def replace_text(file: Path, text: str) -> None:
     draft = file.with_suffix(".partial")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(file)
+    with _writing(file):
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(file)
 
 
 class Records:
@@ -36,15 +47,23 @@ class Records:
         self._boards: dict[str, Any] = {}
         self._wandb: Any = None
         self._written = ""
+        if config.enable_tensorboard and self.is_writer:
+            try:
+                Path(config.tensorboard_path).mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise UserError(
+                    f"--tensorboard_path {config.tensorboard_path} cannot be a folder: {error.strerror}."
+                ) from None
 
     def open(self, sizes: Mapping[str, int]) -> None:
         """Cuts each file back to its size at the checkpoint; a fresh run has none."""
         for name in LINE_FILES:
             if self.folder and (file := self.folder / name).exists():
-                if sizes.get(name):
-                    os.truncate(file, min(sizes[name], file.stat().st_size))
-                else:
-                    file.unlink()
+                with _writing(file):
+                    if sizes.get(name):
+                        os.truncate(file, min(sizes[name], file.stat().st_size))
+                    else:
+                        file.unlink()
         if self.config.enable_wandb and self.is_writer:
             import wandb
 
@@ -57,7 +76,7 @@ class Records:
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         if self.folder:
-            with (self.folder / name).open("a", encoding="utf-8") as file:
+            with _writing(self.folder / name), (self.folder / name).open("a", encoding="utf-8") as file:
                 file.write("".join(_json(record) + "\n" for record in records))
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
@@ -68,7 +87,7 @@ class Records:
 
     def write_summary(self) -> None:
         if self.folder and (text := json.dumps(self.summary, indent=1, ensure_ascii=False)) != self._written:
-            _replace(self.folder / "run.json", text)
+            replace_text(self.folder / "run.json", text)
             self._written = text
 
     def add_scalars(self, board: str, scalars: Mapping[str, float | None], index: int) -> None:

@@ -1,9 +1,10 @@
 """What every training run does around its updates: fit, resume, record, save and stop."""
 
-import json
+import math
 import random
+import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -17,10 +18,10 @@ from dschat.utils import log
 from dschat.utils.config import RunConfig
 from dschat.utils.engine import zero
 from dschat.utils.engine.ema import WeightAverage
-from dschat.utils.engine.trained import Outcome, Trained
+from dschat.utils.engine.trained import Trained
 from dschat.utils.engine.zero import save_on_all_ranks
-from dschat.utils.errors import RunError, UserError
-from dschat.utils.job import ending, ranks, watchdog
+from dschat.utils.errors import Diverged, RunError
+from dschat.utils.job import ending, ranks, rescue, watchdog
 from dschat.utils.job.background import in_background
 from dschat.utils.job.stopping import StopRequest
 from dschat.utils.memory import machine
@@ -30,24 +31,14 @@ from dschat.utils.model.files.tokenizer import Tokenizer
 from dschat.utils.packages import require
 from dschat.utils.packing import Chunks
 from dschat.utils.runtime import checkpoints, output_folder
+from dschat.utils.runtime.identity import Identity
 from dschat.utils.runtime.records import Records
+from dschat.utils.runtime.saver import Saver
+from dschat.utils.runtime.soundness import Soundness, Verdict
 
-MAX_SKIPS_IN_A_ROW = 5
-# Those of release 0.1 that decide a run's rows.
-DATA_FLAGS = [
-    "data_path",
-    "sft_only_data_path",
-    "eval_data_path",
-    "unsupervised_dataset_name",
-    "data_encoding",
-    "prompt_column",
-    "chosen_column",
-    "rejected_column",
-    "prompt_template",
-    "split_special_tokens",
-    "eos_token",
-    "tokenizer_name_or_path",
-]
+
+class AlreadyFinished(Exception):
+    """Leaves the body of `started` at once, as a success."""
 
 
 class Progress(Protocol):
@@ -63,73 +54,94 @@ class Run:
         self.folder = Path(config.output_dir) if config.output_dir else None
         self.records = Records(config)
         self.checkpoint: checkpoints.Checkpoint | None = None
-        self.step = self.skipped = self._skips_in_a_row = 0
-        self._identity: dict[str, Any] = {}
+        self.step = 0
+        self.metrics: dict[str, Any] = {}  # of the last update, with its evaluation
+        self.best: dict[str, Any] | None = None
+        self._soundness = Soundness()
+        self._identity = Identity(config, config.values(), None, {})
+        self._finished: dict[str, Any] = {}
+        self._saver: Saver | None = None
+        self._evaluate: Callable[[], Mapping[str, Any]] | None = None
+        self._progress: Mapping[str, Progress] = {}
+        self._stage = "setting up"
+
+    @property
+    def skipped(self) -> int:
+        return self._soundness.skipped
 
     def admit(self, workload: Workload, describe: Describe) -> Chunks:
         """Refuses a run that cannot fit or resume, before any weight loads, and sizes the chunks of one that can."""
         self.workload = workload
         sources = {spec.source.flag: spec.source for spec in workload.models.values()}
+        file, earlier = None, {}
         if self.folder:
             output_folder.refuse_input_folders(self.folder, workload.outputs.values(), sources.values())
             if ranks.rank() == 0:
                 self._until_the_end.enter_context(output_folder.claimed(self.folder, self.config.resume))
             ranks.barrier()
-            self.checkpoint = checkpoints.newest_whole(self.folder) if self.config.resume else None
-        self._know("command", self.config.command)
-        self._know("the set of models", ", ".join(workload.models))
-        self._know("the number of ranks", ranks.count())
-        self._know("--dtype", str(ranks.resolve_dtype(self.config.dtype)))
-        for name, value in self.config.fixed_values().items():
-            self._know(name, value)
-        earlier = Chunks(**self.checkpoint.manifest["chunks"]) if self.checkpoint else None
-        self.plan = size_run(self.config, workload, describe, earlier)
+        if self.folder and self.config.resume:
+            self._finished = output_folder.finished_run(self.folder)
+            self.checkpoint = checkpoints.newest_whole(self.folder, together=True)
+            if self.checkpoint:
+                file, earlier = self.checkpoint.folder / checkpoints.MANIFEST, self.checkpoint.manifest
+            elif self._finished:
+                file, earlier = self.folder / output_folder.FINISHED, self._finished
+        flags = self.config.values() | {flag.lstrip("-"): source.name for flag, source in sources.items()}
+        self._identity = Identity(self.config, flags, file, earlier)
+        self._identity.know_flags(", ".join(workload.models))
+        chunks = Chunks(**earlier["chunks"]) if self.checkpoint and not self._identity.has_moved else None
+        self.plan = size_run(self.config, workload, describe, chunks)
         self.records.summary["plan"] = self.plan.as_json()
         is_needed = self.folder and ranks.rank() == 0
-        self._digests = in_background(lambda: {flag: source.digest for flag, source in sources.items() if is_needed})
-        if self.checkpoint:
-            for flag, digest in self._digests.result().items():
-                self._know(f"the model in {flag}", digest, by_content=True)
+        self._digests = in_background(
+            lambda: {f"the model in {flag}": source.digest for flag, source in sources.items() if is_needed}
+        )
+        for name, digest in self._digests.result().items() if earlier else ():
+            self._identity.know(name, digest, by_content=True)
         return self.plan.chunks
 
     def know_data(self, name: str, digest: str, is_composed: bool = False) -> None:
-        """Release 0.1 read composed rows and some files differently, so its digest of them cannot be matched."""
-        manifest: dict[str, Any] = self.checkpoint.manifest if self.checkpoint else {"has_chats": None}
-        is_old = "has_chats" not in manifest
-        if is_old and manifest["identity"].get(name, digest) != digest and (is_composed or self._data_is_untouched()):
-            log.warn(f"The checkpoint's release read such rows differently, so {name} cannot be compared with it.")
-            manifest["identity"][name] = digest
-        self._know(name, digest, by_content=True)
+        self._identity.know_data(name, digest, is_composed)
 
-    def _data_is_untouched(self) -> bool:
-        """Whether the same flags name the data, and none of its files has been written since the checkpoint."""
-        assert self.checkpoint
-        before, now = self.checkpoint.manifest["flags"], json.loads(json.dumps(self.config.values()))
-        names = [name for name in DATA_FLAGS if name in before]
-        paths = [path for name in names if name.endswith(("_path", "_name")) for path in np.atleast_1d(now[name] or [])]
-        files = [file for path in paths for file in (Path(path.partition(":")[0]), *Path(path).rglob("*"))]
-        saved = (self.checkpoint.folder / checkpoints.MANIFEST).stat().st_mtime
-        is_newer = any(file.is_file() and file.stat().st_mtime > saved for file in files)
-        return not is_newer and all(before[name] == now.get(name) for name in names)
-
-    def _know(self, name: str, value: Any, by_content: bool = False) -> None:
-        self._identity[name] = value
-        if self.checkpoint and (before := self.checkpoint.manifest["identity"].get(name, value)) != value:
-            change = "is not what that run used" if by_content else f"was {before} in that run and is {value} now"
-            raise UserError(
-                f"Cannot resume from {self.checkpoint.folder}: {name} {change}. "
-                "Put it back, or start afresh in another --output_dir."
-            )
+    def expect(self, total: int) -> None:
+        """Takes the number of updates. Call it before the weights load, so that a finished run is skipped at once."""
+        if "updates" in self.records.summary:
+            return
+        self.records.summary["updates"] = total
+        if self._finished.get("step", 0) >= total:
+            self._identity.earlier = self._finished
+            if changes := self._identity.changes():
+                log.warn(f"Nothing is trained, so these changes have no effect: {changes}.")
+            log.say(f"The run in {self.folder} has finished, so it is skipped. Leave out --resume to train it again.")
+            raise AlreadyFinished
+        if self.folder and output_folder.holds_a_model(self.folder, self.workload.outputs.values()):
+            log.warn(f"{self.folder} holds a finished model. This run will replace it, once its own is whole.")
 
     def updates(
-        self, total: int, parts: Mapping[str, checkpoints.Resumable], progress: Mapping[str, Progress]
-    ) -> Iterator[int]:
-        """Yields the numbers of the updates still to do, from 1. The caller ends each with `record`."""
-        self._resume(parts, progress)
-        self.records.summary["updates"] = total
+        self, total: int, parts: Mapping[str, checkpoints.Resumable], progress: Mapping[str, Progress],
+        evaluate: Callable[[], Mapping[str, Any]] | None = None,
+    ) -> Iterator[int]:  # fmt: skip
+        """Yields the numbers of the updates still to do, from 1. The caller ends each with `record`.
+
+        `evaluate` gives more metrics, every --eval_steps updates and after the last.
+        """
+        self.expect(total)
+        self.records.summary["updates"], self._progress, self._evaluate = total, progress, evaluate
+        self._resume(parts)
         self.records.write_summary()
         first = self.step + 1
         self._until_the_end.enter_context(self._stop.listening())  # a signal must not cut the final save short
+        if self.folder:
+            keep = self.config.save_total_limit if self.config.save_steps or not self.config.keep_best else 1
+            self._saver = Saver(self.folder, parts, keep, self._description, self.step)
+            self._mark()
+            self._until_the_end.enter_context(rescue.offered(self._saver.rescue))
+        self._stage = "updating"
+        if self.checkpoint and (unrecorded := self.checkpoint.manifest.get("unrecorded")):
+            self._seed()
+            self._started = time.perf_counter()
+            self._complete(**unrecorded)
+            self._after_update(total)
         with tqdm(total=total, initial=self.step, unit="update", disable=ranks.rank() > 0 or None) as bar:
             while self.step < total:
                 self.step += 1
@@ -139,16 +151,29 @@ class Run:
                 bar.update()
                 if self.step <= first + 1:  # the second update is the first to begin with Adam's moments
                     self._compare_with_plan(aloud=self.step == first)
-                stop, every = self._stop.agreed() if self.step < total else None, self.config.save_steps
-                if self.folder and (stop or (every and (self.step % every == 0 or self.step == total))):
-                    self._save_checkpoint(self.folder, parts, progress)
-                if stop:
-                    advice = "Pass --resume to go on." if self.folder else "With no --output_dir, nothing was saved."
-                    log.say(message := f"Stopped by {stop[0]} after update {self.step} of {total}. {advice}")
-                    ending.report("stopped", message)
-                    raise SystemExit(stop[1])
-        if self.skipped == self.step:
-            raise RunError(f"All {self.step} updates were skipped as non-finite, so no model is saved.")
+                self._after_update(total)
+        self._stage = "saving"
+        self._soundness.check_at_the_end(self.step)
+
+    def _after_update(self, total: int) -> None:
+        self._mark()
+        self._soundness.check()
+        stop, every = self._stop.agreed() if self.step < total else None, self.config.save_steps
+        is_due = every and (self.step % every == 0 or self.step == total)
+        if self._saver and (stop or is_due or (self.best and self.best["step"] == self.step)):
+            self._saver.save()
+        if stop:
+            advice = "Pass --resume to go on." if self.folder else "With no --output_dir, nothing was saved."
+            log.say(message := f"Stopped by {stop[0]} after update {self.step} of {total}. {advice}")
+            ending.report("stopped", message)
+            self._saver = None
+            raise SystemExit(stop[1])
+
+    def overdue_stop(self) -> tuple[str, int] | None:
+        is_busy = self._stage == "updating" and not rescue.weights_at_rest.locked()
+        if is_busy and (stop := self._stop.overdue()):
+            return f"Stopped by {stop[0]} during update {self.step} of {self.records.summary['updates']}.", stop[1]
+        return None
 
     def _seed(self) -> None:
         """Each update's random state follows from its number, so a resumed run has the same."""
@@ -157,41 +182,55 @@ class Run:
         np.random.seed(seed)
         torch.manual_seed(seed)
 
-    def _resume(self, parts: Mapping[str, checkpoints.Resumable], progress: Mapping[str, Progress]) -> None:
+    def _resume(self, parts: Mapping[str, checkpoints.Resumable]) -> None:
+        folder = self.records.folder  # on the first rank alone
+        if folder and (not self.checkpoint or (folder / output_folder.FINISHED).exists()):
+            output_folder.keep_records(folder)
         if not self.checkpoint:
             if self.config.resume:
                 log.say(f"--resume found no checkpoint in {self.folder}; starting afresh.")
             return self.records.open({})
         watchdog.enter("resuming")
         for name, state in self.checkpoint.restore(parts).items():
-            progress[name].load_state(state)
+            self._progress[name].load_state(state)
         manifest = self.checkpoint.manifest
-        self.step, self.skipped = manifest["step"], manifest["skipped_updates"]
+        self.step, self.best = manifest["step"], manifest.get("best")
+        if self.best and not self.checkpoint.folder.with_name(f"step-{self.best['step']}").exists():
+            self.best = None
+        self._soundness = Soundness(manifest["skipped_updates"], manifest.get("doubts", 0))
         log.warnings[:0] = [warning for warning in manifest["warnings"] if warning not in log.warnings]
+        if folder:
+            checkpoints.set_aside_after(folder, self.step)
         self.records.open(manifest["record_sizes"])
         log.say(f"Resumed from {self.checkpoint.folder}, after update {self.step}.")
+        if changes := self._identity.changes():
+            log.warn(f"Changed after update {self.step}: {changes}.")
 
-    def record(self, outcome: Outcome, metrics: Mapping[str, Any]) -> None:
-        if outcome != "applied":
-            self.skipped += 1
-            why = (
-                "fp16 overflowed, and the loss scale goes down"
-                if outcome == "overflow"
-                else "a loss, reward or gradient is non-finite"
-            )
-            log.say(f"Update {self.step} was skipped on all ranks ({self.skipped} so far): {why}.")
-        self._skips_in_a_row = self._skips_in_a_row + 1 if outcome == "non-finite" else 0
+    def record(self, outcome: Verdict, metrics: Mapping[str, Any], evaluates: bool = False) -> None:
+        """From here on the update cannot be lost, even if its evaluation fails. `evaluates` asks for an extra one."""
+        self._soundness.count_update(self.step, outcome, metrics)
+        every, is_last = self.config.eval_steps, self.step == self.records.summary["updates"]
+        evaluates = evaluates or is_last or bool(every and self.step % every == 0)
+        self._mark(unrecorded={"metrics": dict(metrics), "evaluates": evaluates})
+        self._complete(metrics, evaluates)
+
+    def _complete(self, metrics: Mapping[str, Any], evaluates: bool) -> None:
+        self.metrics = metrics = {**metrics, **(self._evaluate() if evaluates and self._evaluate else {})}
+        self._soundness.count_evaluation(metrics)
+        name, sign = self.config.best_by
+        value = metrics.get(name, math.nan)
+        if (
+            self.config.keep_best
+            and math.isfinite(value)
+            and (not self.best or sign * (value - self.best["value"]) > 0)
+        ):
+            self.best = {"step": self.step, "metric": name, "value": value}
         common = {"update_s": time.perf_counter() - self._started, "skipped_updates": self.skipped}
         self.records.add_metrics({"step": self.step, **metrics, **common, **machine.usage()})
         shown = [name for name in self.config.headline if metrics.get(name) is not None]
         figures = "".join(f"{name} {metrics[name]:<8.4g} " for name in shown)
         total = self.records.summary["updates"]
         log.say_to_people(f"Update {self.step:>{len(str(total))}}/{total}  {figures}{common['update_s']:.1f} s")
-        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise RunError(
-                f"{MAX_SKIPS_IN_A_ROW} updates in a row had a non-finite loss, reward or gradient, so the run stops "
-                "and saves no model. Check the rewards, lower the learning rates, or use --dtype bf16 in place of fp16."
-            )
 
     def _compare_with_plan(self, aloud: bool) -> None:
         where, planned, measured = self.plan.against_measured()
@@ -199,24 +238,21 @@ class Run:
         if aloud:
             log.say(f"Peak {where}: planned {planned:.2f} GiB, measured {measured:.2f} GiB.")
 
-    def _save_checkpoint(
-        self, folder: Path, parts: Mapping[str, checkpoints.Resumable], progress: Mapping[str, Progress]
-    ) -> None:
-        models = {f"the model in {flag}": digest for flag, digest in self._digests.result().items()}
-        sources = {spec.source.flag.lstrip("-"): spec.source.name for spec in self.workload.models.values()}
-        manifest = {
-            "step": self.step,
-            "skipped_updates": self.skipped,
-            "identity": self._identity | models,
-            "flags": self.config.values() | sources,
+    def _description(self) -> dict[str, Any]:
+        return {
+            "identity": self._identity.known | self._digests.result(),
+            "flags": self._identity.flags,
+            "code": self._identity.code,
             "has_chats": self.workload.main.record.get("has_chats"),
             "chunks": asdict(self.plan.chunks),
-            "record_sizes": self.records.sizes(),
             "warnings": log.warnings,
         }
-        states = {name: part.state() for name, part in progress.items()}
-        saved = checkpoints.save_checkpoint(folder, manifest, parts, states, self.config.save_total_limit)
-        log.say(f"Saved the checkpoint {saved}.")
+
+    def _mark(self, unrecorded: dict[str, Any] | None = None) -> None:
+        if self._saver:
+            counts = {"step": self.step, "skipped_updates": self.skipped, "doubts": self._soundness.doubts}
+            manifest = counts | {"record_sizes": self.records.sizes(), "best": self.best, "unrecorded": unrecorded}
+            self._saver.mark(manifest, {name: part.state() for name, part in self._progress.items()})
 
     def save_model(self, role: str, model: Trained | WeightAverage, tokenizer: Tokenizer) -> None:
         if self.folder:
@@ -224,6 +260,29 @@ class Run:
             averaged = model.parts if isinstance(model, WeightAverage) else {}
             save_on_all_ranks(model.module, averaged, tokenizer, folder, self.config.save_format)
             log.say(f"Saved the {role} in {folder}.")
+
+    def save_after(self, error: BaseException) -> None:
+        """Saves the last finished update, and adds how to go on to the error."""
+        if self._saver and not isinstance(error, Diverged):
+            with watchdog.patient():
+                error.add_note(advice := rescue.attempt().advice)
+            if isinstance(error, SystemExit):  # whose notes nothing prints
+                log.say(advice)
+
+    def finish(self) -> None:
+        if best := self.best:
+            self.records.summary["best"] = best
+            checkpoint = shlex.quote(f"{self.folder}/checkpoints/step-{best['step']}")
+            log.say(
+                f"Update {best['step']} evaluated best, with {best['metric']} {best['value']:.4g}. To get its model: "
+                f"dschat export {checkpoint} --output_dir DIR"
+            )
+        self.records.write_summary()
+        ranks.barrier()
+        folder = self.records.folder
+        if folder and self._stage == "saving" and output_folder.holds_a_model(folder, self.workload.outputs.values()):
+            manifest = self._description() | {"step": self.step, "is_portable": True}
+            output_folder.mark_finished(folder, self.workload.outputs.values(), manifest)
 
 
 @contextmanager
@@ -233,13 +292,23 @@ def started(config: RunConfig) -> Iterator[Run]:
     if config.enable_wandb:
         require(["wandb"], "--enable_wandb")
     zero.join_job(config.stall_timeout)
-    with watchdog.watching(config.stall_timeout), ExitStack() as stack:
+    stack = ExitStack()
+    run = Run(config, stop, stack)
+    with watchdog.watching(config.stall_timeout, run.overdue_stop), stack:
         if not config.output_dir:
             log.warn("There is no --output_dir, so no model, metrics or checkpoints will be saved.")
         for note in config.notes_on_idle_flags():
             log.say(note)
-        run = Run(config, stop, stack)
         stack.callback(run.records.close)
-        yield run
-        run.records.write_summary()
-        ranks.barrier()
+        try:
+            yield run
+            run.finish()
+        except AlreadyFinished:
+            ranks.barrier()
+        except BaseException as error:
+            if not ranks.tells_of_a_lost_rank(error):
+                run.save_after(error)
+                raise
+            lost = RunError(f"Another rank has gone in the phase: {watchdog.phase()}. {watchdog.KILLED}")
+            run.save_after(lost)
+            raise lost from None

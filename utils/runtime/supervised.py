@@ -22,6 +22,7 @@ from dschat.utils.engine import passes
 from dschat.utils.engine.building import Builder
 from dschat.utils.engine.frozen import Frozen
 from dschat.utils.engine.trained import Outcome, step_together
+from dschat.utils.errors import UserError
 from dschat.utils.job import ranks, watchdog
 from dschat.utils.memory.workload import Workload
 from dschat.utils.model.files.source import ModelSource
@@ -111,6 +112,12 @@ class SupervisedRecipe(ABC):
         self._end = math.inf if config.max_steps else len(self._data) * config.num_train_epochs
         self.updates = config.max_steps or math.ceil(self._end / self._batch)
         log.say(f"The run has {self.updates} updates.")
+        run.expect(self.updates)
+        if self._batch > len(self._data):
+            log.warn(f"One update takes {self._batch:,} rows, and the data has only {len(self._data):,}.")
+        if not len(held_out) and (config.eval_steps or config.keep_best):
+            name = "--keep_best" if config.keep_best else "--eval_steps"
+            raise UserError(f"{name} has no evaluation rows to use. Name some with --eval_data_path.")
         if not len(held_out):
             log.warn("There are no evaluation rows, so the run is not evaluated. Name some with --eval_data_path.")
 

@@ -14,12 +14,12 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
-from dschat.utils.errors import RunError, brief
+from dschat.utils.errors import Diverged, RunError, brief
 from dschat.utils.model import lora
 from dschat.utils.model.files import portable
 from dschat.utils.model.files.source import WEIGHT_FILES
 from dschat.utils.model.files.tokenizer import Tokenizer
-from dschat.utils.model.files.weight_files import write_one_file, write_shards
+from dschat.utils.model.files.weight_files import flush_to_disk, write_one_file, write_shards
 from dschat.utils.model.packed import PackedModel, ValueModel
 
 Fetch = Callable[[str, Tensor], Tensor]  # from a parameter's name and the parameter to the whole tensor to save
@@ -72,7 +72,7 @@ class ModelWriter:
     def _checked(self, name: str, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self.dtype)
         if not all(extreme.isfinite() for extreme in tensor.aminmax()):
-            raise RunError(f"The weight {name} is not finite, so the model was not saved.")
+            raise Diverged(f"The weight {name} is not finite, so the model was not saved.")
         return tensor
 
     def _merged_weights(self, with_tied: bool) -> Iterator[tuple[str, Tensor]]:
@@ -142,9 +142,13 @@ def _dequantized(parameter: Any) -> Tensor:
 
 
 def _move_in(staging: Path, folder: Path) -> None:
-    for pattern in (*WEIGHT_FILES, "model-*-of-*.safetensors", "pytorch_model-*-of-*.bin", "chat_template.jinja"):
-        for stale in folder.glob(pattern):
-            stale.unlink()
+    """Nothing of an earlier model goes before the new one is on the disk."""
+    for file in staging.rglob("*"):
+        flush_to_disk(file)
+    patterns = (*WEIGHT_FILES, "model-*-of-*.safetensors", "pytorch_model-*-of-*.bin", "chat_template.jinja")
+    stale = [file for pattern in patterns for file in folder.glob(pattern) if not (staging / file.name).exists()]
     if (folder / "adapter" / "dschat.json").exists():
         shutil.rmtree(folder / "adapter")
     shutil.copytree(staging, folder, copy_function=shutil.move, dirs_exist_ok=True)
+    for file in stale:
+        file.unlink()

@@ -1,6 +1,7 @@
 """Writing a stream of tensors as weight files, holding one shard at a time."""
 
 import json
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -16,6 +17,14 @@ Rename = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 def _on_host(tensor: Tensor) -> Tensor:
     # A copy even on CPU: ZeRO's parameters are views of one buffer, which a file must not hold whole.
     return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def drain(tensors: Tensors) -> None:
