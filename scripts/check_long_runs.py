@@ -81,7 +81,7 @@ def save_time(folder: Path) -> None:
     save, seconds = checkpoints.save_checkpoint, {True: list[float](), False: list[float]()}
 
     def timed(*arguments: Any) -> Path:
-        checks = arguments[1]["step"] % 2 == 0
+        checks = arguments[1]["step"] % 4 < 2  # two by two, since a disk is often slow on every other save
         with nullcontext() if checks else patch.object(checkpoints, "file_digest", lambda file: ""):
             started, saved = time.perf_counter(), save(*arguments)
         seconds[checks].append(time.perf_counter() - started)
@@ -95,9 +95,8 @@ def save_time(folder: Path) -> None:
         main(flags.split())
     size = sum(file.stat().st_size for file in folder.glob("out/checkpoints/step-22/**/*.*"))
     checked, plain = (median(seconds[checks][1:]) for checks in (True, False))
-    print(
-        f"Saving {size / 1e6:,.0f} MB: {checked:.2f} s, and {plain:.2f} s with no checksums ({checked / plain - 1:+.0%})."
-    )
+    added = checked / plain - 1
+    print(f"Saving {size / 1e6:,.0f} MB: {checked:.2f} s, and {plain:.2f} s with no checksums ({added:+.0%}).")
 
 
 def flat_ram(folder: Path) -> None:
