@@ -101,7 +101,7 @@ def test_a_checkpoint_of_release_01_resumes_though_its_rows_are_read_better_now(
     flags |= {"save_steps": 1, "resume": True, "output_dir": tmp_path / "out"}
     tiny.run("sft", **flags | {"max_steps": 1})
     file = tmp_path / "out/checkpoints/step-1/checkpoint.json"
-    manifest = json.loads(file.read_text())
+    manifest = json.loads(file.read_text()) | {"format_version": 1}  # which has no checksum
     manifest["identity"]["the data in --data_path"] = "of other text"
     file.write_text(json.dumps(manifest))
     with pytest.raises(UserError, match="the data in --data_path"):
@@ -118,7 +118,7 @@ def test_a_checkpoint_of_release_01_resumes_on_any_data_that_has_not_been_touche
     file = tmp_path / "out/checkpoints/step-1/checkpoint.json"
     manifest = {name: value for name, value in json.loads(file.read_text()).items() if name != "has_chats"}
     manifest["identity"]["the data in --data_path"] = "as release 0.1 read it"
-    file.write_text(json.dumps(manifest))
+    file.write_text(json.dumps(manifest | {"format_version": 1}))
     for change, age in (({"prompt_template": "Q: {prompt}"}, 9), ({}, -9), ({}, 9)):
         os.utime(data, (0, file.stat().st_mtime - age))
         with pytest.raises(UserError, match="the data in") if change or age < 0 else nullcontext():

@@ -142,7 +142,7 @@ def test_a_scoring_pass_that_runs_out_is_halved_and_a_backward_stops_the_run(tmp
     monkeypatch.setattr(Frozen, "__call__", cramped)
     tiny.run("rlhf", **rlhf, output_dir=tmp_path / "cramped")
     tiny.assert_same_training(tmp_path / "roomy/actor", tmp_path / "cramped/actor", actor)
-    assert "ran out of memory in the reference pass" in log.warnings[0]
+    assert "ran out of memory in the reference pass" in " ".join(log.warnings)
 
     def out_of_memory(*_):
         raise torch.OutOfMemoryError

@@ -20,8 +20,8 @@ class Round:
     has_cost_an_update: bool = False  # by a bad score; its bad samples are left out from then on
 
 
-def is_usable(sample: Experience) -> bool:
-    return math.isfinite(sample.reward) and math.isfinite(sample.advantage or 0)
+def is_usable(sample: object) -> bool:
+    return all(math.isfinite(getattr(sample, score, None) or 0) for score in ("reward", "advantage"))
 
 
 class Schedule:
