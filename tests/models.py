@@ -59,8 +59,8 @@ def answer(model, prompts, sampling, **chunks):
 def plain_logprobs(model, text, start=1):
     """Of the tokens from `start` on, by the stock forward of a transformers model."""
     ids = torch.tensor([text], device=model.device)
-    logprobs = model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0].float().log_softmax(-1)
-    return logprobs[:-1].gather(1, ids[0, 1:, None])[start - 1 :, 0]
+    logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
+    return logits.float().log_softmax(-1)[:-1].gather(1, ids[0, 1:, None])[start - 1 :, 0]
 
 
 def gradients(model, loss):

@@ -84,12 +84,16 @@ def test_graphs_replay_torchs_attention_where_triton_cannot_compile(tmp_path, mo
     monkeypatch.setattr("dschat.utils.model.kernels.decode_kernel.decode_attention", no_compiler)
     monkeypatch.setattr("dschat.utils.model.kernels.rotary_kernel.turn", no_compiler)
     model = models.load(tiny.language_model(tmp_path, "starcoder2", **WIDE), torch.bfloat16, CUDA)
-    assert model.paths == Paths("varlen", sliced_head=True, decoding="cache_graph") and len(log.warnings) == 2
+    assert model.paths == Paths("varlen", sliced_head=True, decoding="cache_graph", prefix_trees=True)
+    assert len(log.warnings) == 2
     assert_decodes_like_the_plain_forward(model, rows=10, tokens=20)
 
 
-def test_flash_attention_and_rotary_over_packs_with_gradients(model, monkeypatch):
-    pack, results = Pack.predicting(models.texts((2, 130, 77)), [1] * 3, CUDA), []
+@pytest.mark.parametrize("is_tree", [False, True])
+def test_flash_attention_and_rotary_over_packs_with_gradients(model, monkeypatch, is_tree):
+    short, long, other = models.texts((2, 130, 77))
+    pack, results = Pack.predicting([short, long, long[: 40 * is_tree] + other], [1] * 3, CUDA), []
+    assert bool(model.tree_of(pack)) == is_tree
     for paths in (model.paths, Paths("each", sliced_head=True)):
         monkeypatch.setattr(model, "paths", paths)
         logprobs = model(pack).logprobs

@@ -7,6 +7,7 @@ dschat is laid out inside.
 import random
 from collections import defaultdict
 from dataclasses import fields
+from functools import cache
 from types import SimpleNamespace
 
 import deepspeed
@@ -18,6 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from dschat.recipes import RECIPES
+from dschat.utils import log
 
 VOCABULARY = 24
 TUNING = {"weight_decay": 0, "lora_dim": 0, "lora_module_name": "layers.", "lora_learning_rate": 5e-4}
@@ -71,6 +73,7 @@ SIXES = ROLLOUTS | {"per_device_generation_batch_size": 6, "per_device_training_
 PPO = SIXES | {"critic_model_name_or_path": "<scorer>", "critic_learning_rate": 1e-2}
 GROUPS = ROLLOUTS | {"per_device_generation_batch_size": 3, "per_device_training_batch_size": 12, "kl_ctl": 0.5}
 GROUPS |= {"samples_per_prompt": 4, "reward_function": "<function>"}
+FLAT = {"kl_ctl": 0, "max_answer_seq_len": 2, "actor_weight_decay": 0.5}  # so short that few answers score
 CASES = {
     "sft": ("sft", IN_FULL | {"answer_only_loss": True}),
     "sft lora": ("sft", ONLY_LORA | {"loss_on": "assistant"}),
@@ -103,6 +106,9 @@ CASES = {
         "advantage_estimator": "grpo", "actor_lora_dim": 2, "only_optimize_lora": True, "actor_lora_learning_rate": 0.1,
         "kl_ctl": 0, "warmup_ratio": 0.25, "max_steps": 3, "max_grad_norm": 0.01,
     }),
+    "rloo larger than the budget": ("rlhf", GROUPS | {"advantage_estimator": "rloo", "micro_batch_tokens": 20}),
+    "grpo flat": ("rlhf", GROUPS | FLAT | {"advantage_estimator": "grpo", "max_steps": 6}),
+    "rloo flat reused": ("rlhf", GROUPS | FLAT | {"advantage_estimator": "rloo", "ppo_epochs": 2, "max_steps": 4}),
 }  # fmt: skip
 
 
@@ -118,16 +124,15 @@ def as_words(text):
     return [int(word[1:]) for word in text.split()]
 
 
-@pytest.fixture(scope="module")
-def world(tmp_path_factory):
+def make_world(folder, family="llama", system=(), **shape):
     """Each word is one token, so the texts that a run writes down give back its tokens."""
-    folder, draw = tmp_path_factory.mktemp("oracle"), random.Random(0)
+    draw = random.Random(0)
     words = Tokenizer(models.WordLevel({"<eos>": 0} | {f"w{n}": n for n in range(1, VOCABULARY)}, "<eos>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    # Llama has no biases whose gradient is only rounding, which Adam would blow up.
-    shape = {"vocab_size": VOCABULARY, "attention_dropout": 0.3, "hidden_size": 16, "intermediate_size": 24}
-    policy = tiny.language_model(folder / "policy", "llama", **shape)
-    scorer = tiny.reward_model(folder / "scorer", "llama", scale=1.5, dschat={"closing_text": ""}, **shape)
+    policy = tiny.language_model(folder / "policy", family, vocab_size=VOCABULARY, **shape)
+    scorer = tiny.reward_model(
+        folder / "scorer", family, scale=1.5, dschat={"closing_text": ""}, vocab_size=VOCABULARY, **shape
+    )
     for model in (policy, scorer):
         for name in ("tokenizer.json", "tokenizer_config.json"):
             (folder / model / name).unlink()
@@ -136,7 +141,7 @@ def world(tmp_path_factory):
     def some(least, most):
         return draw.choices(range(1, VOCABULARY), k=draw.randint(least, most))
 
-    rows = [(some(1, 4), [1, 2, *some(0, 4)], [1, 3, *some(0, 4)]) for _ in range(6)]
+    rows = [([*system, *some(1, 4)], [1, 2, *some(0, 4)], [1, 3, *some(0, 4)]) for _ in range(6)]
     blocks = [some(10, 10) for _ in range(6)]
     (folder / "text.txt").write_text("".join(as_text(block) + "\n" for block in blocks))
     (folder / "f.py").write_text(
@@ -146,6 +151,12 @@ def world(tmp_path_factory):
     data = tiny.write_jsonl(folder / "rows.jsonl", columns)
     paths = {"<scorer>": scorer, "<function>": f"{folder}/f.py:f", "<text>": folder / "text.txt"}
     return SimpleNamespace(folder=folder, policy=policy, paths=paths, rows=rows, blocks=blocks, data=data)
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    """Llama has no biases whose gradient is only rounding, which Adam would blow up."""
+    return make_world(tmp_path_factory.mktemp("oracle"), attention_dropout=0.3, hidden_size=16, intermediate_size=24)
 
 
 def watch_engines(monkeypatch):
@@ -190,40 +201,105 @@ def sampled(folder, answer_tokens):
     return rollouts
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_a_run_makes_the_oracles_updates_and_every_flag_counts(tmp_path, world, monkeypatch, case):
-    command, changed = CASES[case]
+def flags_in(world, command, changed):
+    """Those that say where things are, and the changed ones with their paths filled in."""
     changed = {name: world.paths.get(str(value), value) for name, value in changed.items()}
     given = {"data_path": world.data, "eval_data_path": world.data, "data_output_path": world.folder / "cache"}
     if command == "rlhf":
         given |= {"actor_model_name_or_path": world.policy, "data_split": "0,0,1", "max_prompt_seq_len": 4}
-        given |= {"save_rollouts": True, "rollout_batch_size": 5}
-    else:
-        model = world.paths["<scorer>"] if command == "reward" else world.policy
-        given |= {"model_name_or_path": model, "data_split": "1,0,0" if command == "sft" else "0,1,0"}
-        changed = {"max_seq_len": 64} | changed
+        return given | {"save_rollouts": True, "rollout_batch_size": 5}, changed
+    model = world.paths["<scorer>"] if command == "reward" else world.policy
+    given |= {"model_name_or_path": model, "data_split": "1,0,0" if command == "sft" else "0,1,0"}
+    return given, {"max_seq_len": 64} | changed
+
+
+def oracles_updates(world, command, flags, folder, starts, answer_tokens):
+    flags = SimpleNamespace(**DEFAULTS[command] | flags)
+    if command != "rlhf":
+        return getattr(oracle, command)(flags, world.rows, starts)
+    return oracle.rlhf(flags, sampled(folder, answer_tokens), starts, low_words, world.blocks)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_makes_the_oracles_updates_and_every_flag_counts(tmp_path, world, monkeypatch, case):
+    command = CASES[case][0]
+    given, changed = flags_in(world, *CASES[case])
     watched = watch_engines(monkeypatch)
-    tiny.run(command, **given | changed, dtype="fp32", micro_batch_tokens=30, output_dir=tmp_path)
+    tiny.run(command, **{"micro_batch_tokens": 30} | given | changed, dtype="fp32", output_dir=tmp_path)
     roles = dict(zip(["actor", "critic"] if command == "rlhf" else ["model"], watched, strict=False))
     starts, found = ({role: pair[part] for role, pair in roles.items()} for part in range(2))
 
     def by_oracle(changes):
-        flags = SimpleNamespace(**DEFAULTS[command] | given | changes)
-        if command != "rlhf":
-            return getattr(oracle, command)(flags, world.rows, starts)
-        return oracle.rlhf(flags, sampled(tmp_path, changed["max_answer_seq_len"]), starts, low_words, world.blocks)
+        return oracles_updates(world, command, given | changes, tmp_path, starts, changed.get("max_answer_seq_len"))
 
     wanted = by_oracle(changed)
     assert_agree(found, wanted, starts)
     main = next(iter(wanted.values()))
     assert tiny.metrics(tmp_path, "grad_norm")[-len(main) :] == pytest.approx([u["grad_norm"] for u in main], rel=2e-3)
+    if "flat" in case:
+        assert any(0 < share < 1 for share in tiny.metrics(tmp_path, "flat_groups"))
 
     # Had the run ignored any one of its flags, the comparison above would have failed.
     for name, value in CASES[case][1].items():
-        if value != DEFAULTS[command][name] and first_case_with(command, name) == case:
+        if value != DEFAULTS[command].get(name, value) and first_case_with(command, name) == case:
             with pytest.raises((AssertionError, KeyError, TypeError)):
                 assert_agree(found, by_oracle(changed | {name: DEFAULTS[command][name]}), starts)
                 pytest.fail(f"--{name} makes no difference in this case")
+
+
+ONE_UPDATE = {"max_steps": 1, "max_grad_norm": 0}
+SHARING = ONE_UPDATE | {"max_prompt_seq_len": 12}
+ALGORITHMS = {
+    **{command: (command, ROWS | ONE_UPDATE) for command in ("sft", "reward", "dpo")},
+    "ppo": ("rlhf", PPO | SHARING | {"samples_per_prompt": 2, "per_device_generation_batch_size": 3}),
+    **{name: ("rlhf", GROUPS | SHARING | {"advantage_estimator": name}) for name in ("rloo", "grpo")},
+}
+
+
+@pytest.fixture(scope="module")
+def sharing_world(tmp_path_factory):
+    """By family. All rows start with the same 8 tokens, which is more than StarCoder2's window."""
+
+    @cache
+    def of(family):
+        shape = {"word_embed_proj_dim": 32} if family == "opt" else {}
+        return make_world(tmp_path_factory.mktemp(family), family, range(9, 17), **shape)
+
+    return of
+
+
+def assert_trees_give_the_oracles_gradients(folder, world, monkeypatch, algorithm, dtype, tolerance):
+    command, initialize, found = ALGORITHMS[algorithm][0], deepspeed.initialize, []
+    given, changed = flags_in(world, *ALGORITHMS[algorithm])
+
+    def watching(*, model, **options):
+        found.append(sums := defaultdict(float))
+        for name, parameter in model.named_parameters():
+            parameter.register_hook(lambda part, name=name: sums.update({name: sums[name] + part.float()}))
+        return initialize(model=model, **options)
+
+    monkeypatch.setattr(deepspeed, "initialize", watching)
+    tiny.run(command, **given | changed, dtype=dtype, micro_batch_tokens=50, recompute_layers=1, output_dir=folder)
+    (metrics,) = tiny.metrics(folder)
+    assert metrics["tokens_computed"] < 0.7 * metrics["tokens"]
+    wanted = oracles_updates(world, command, given | changed, folder, defaultdict(dict), 6)
+    for ours, (update,) in zip(found, wanted.values(), strict=True):
+        errors = [(ours[name].cpu() - gradient).norm() for name, gradient in update["gradients"].items()]
+        assert torch.stack(errors).norm() < tolerance * update["grad_norm"]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("family", tiny.REGISTERED)
+def test_trees_give_the_oracles_gradients(tmp_path, sharing_world, monkeypatch, family, algorithm):
+    assert_trees_give_the_oracles_gradients(tmp_path, sharing_world(family), monkeypatch, algorithm, "fp32", 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "algorithm"), list(zip(tiny.REGISTERED, ALGORITHMS, strict=True)))
+def test_trees_give_the_oracles_gradients_by_flash_attention(tmp_path, sharing_world, monkeypatch, family, algorithm):
+    monkeypatch.setattr(oracle.Rlhf, "check_draws", lambda *_: None)  # 16 bits draw a few tokens differently
+    assert_trees_give_the_oracles_gradients(tmp_path, sharing_world(family), monkeypatch, algorithm, "bf16", 0.15)
+    assert not [warning for warning in log.warnings if "check" in warning]
 
 
 def first_case_with(command, name):

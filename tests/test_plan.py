@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -92,6 +93,18 @@ def test_ten_times_the_sequences_stay_within_the_budget_and_explicit_sizes_win()
     assert large.gpu_peak < 0.92 * 79 * GIB and 100 < large.chunks.rollout_rows < 1280
     chunks = plan(A, "--actor_lora_dim 128 --micro_batch_tokens 16384 --rollout_batch_size 7").chunks
     assert (chunks.micro_batch_tokens, chunks.rollout_rows) == (16384, 7) and 0 < chunks.recompute_layers["actor"] < 28
+
+
+def test_the_plan_counts_a_groups_prompt_once_and_leaves_room_for_its_gathered_keys():
+    one_group = D.format(1, 4, 1), "--actor_lora_dim 8 --max_prompt_seq_len 2000 --max_answer_seq_len 100"
+    assert plan(*one_group).chunks.micro_batch_tokens == 2000 + 4 * 100
+    assert plan(*one_group, "--actor_dropout 0.1 --recompute_layers 32").chunks.micro_batch_tokens == 4 * 2100
+    assert plan(*one_group).chunks.keys_per_token == 4
+    # 32 heads of 128 in bf16: a key and a value, their gradients, and a copy of those.
+    assert plan(*one_group).estimator.main.gathered_key == 3 * 2 * 32 * 128 * 2
+    tree = plan(*one_group, "--samples_per_prompt 16 --per_device_training_batch_size 16 --recompute_layers 32")
+    flat = tree.estimator.estimate(replace(tree.chunks, keys_per_token=1))
+    assert tree.estimate.gpu["training"]["activations"] - flat.gpu["training"]["activations"] > 0.5 * GIB
 
 
 def test_a_run_that_cannot_fit_is_refused_before_weights_load(tmp_path, rlhf):

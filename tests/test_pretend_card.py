@@ -97,6 +97,20 @@ def test_how_often_a_micro_batch_waits_for_the_card(flags_for, monkeypatch, comm
     assert len(seen) > 5 and (seen[-2] - seen[-3]).total() == waits, seen[-2] - seen[-3]  # past ZeRO-3's first trace
 
 
+def test_a_tree_is_one_flash_call_a_layer_and_its_kl_needs_no_wait(tmp_path, flags_for, monkeypatch):
+    backward, seen = Trained.backward, []
+
+    def counted(model, loss, last):
+        seen.append((card.counts["flash"], card.syncs.total()))
+        backward(model, loss, last)
+
+    monkeypatch.setattr(Trained, "backward", counted)
+    groups = {"advantage_estimator": "grpo", "samples_per_prompt": 3, "per_device_training_batch_size": 24}
+    tiny.run("rlhf", **flags_for("rlhf") | groups, micro_batch_tokens=30, output_dir=tmp_path)
+    assert len(seen) > 3 and (seen[-1][0] - seen[-2][0], seen[-1][1] - seen[-2][1]) == (1, 0)
+    assert tiny.metrics(tmp_path, "tokens_computed")[0] < 0.7 * tiny.metrics(tmp_path, "tokens")[0]
+
+
 def test_attention_dropout_stays_one_flash_call_a_layer(tmp_path, flags_for, monkeypatch, capsys):
     call, counts = Trained.__call__, []
 
@@ -129,6 +143,19 @@ def test_each_broken_flash_kernel_is_rejected(tmp_path, monkeypatch):
     }.items():
         monkeypatch.setattr(flash_check, "attend_varlen", lambda pack, h, c=change: right(pack, replace(h, **c(h))))
         assert check_training_paths(model, "model", with_dropout=True).packing == "each", name
+
+
+def test_a_flash_kernel_that_aligns_its_mask_at_the_top_left_gets_no_trees(small, monkeypatch):
+    model, right = models.load(small[0], torch.bfloat16, CUDA), flash_check.attend_tree_varlen
+
+    def top_left(pack, tree, heads):
+        ends = zip(tree.places.split(pack.lengths), tree.lengths, strict=True)
+        places = torch.cat([path.roll(-own) for path, own in ends])
+        return right(pack, replace(tree, places=places), heads)
+
+    monkeypatch.setattr(flash_check, "attend_tree_varlen", top_left)
+    paths = check_training_paths(model, "model")
+    assert model.paths.prefix_trees and (paths.packing, paths.prefix_trees) == ("varlen", False)
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

@@ -91,9 +91,11 @@ def two_ranks(tmp_path_factory, store, flags_for, common):
     folder = tmp_path_factory.mktemp("ranks")
     (folder / "f.py").write_text(
         "import os\ncalls = []\ndef length(answers): return [len(a) for a in answers]\n"
+        "def one_row(answers, n): return [sum(map(ord, a)) * (own == 1) for a, own in zip(answers, n)]\n"
         "def nan_once(answers):\n    calls.append(1)\n    return [float('nan') if len(calls) == 2 and "
         "os.environ['RANK'] == '1' else 0] * len(answers)\n"
     )
+    tiny.write_jsonl(folder / "numbered.jsonl", [row | {"n": n} for n, row in enumerate(tiny.pairs(17))])
     cases = {
         f"{command}-{name}": (command, flags_for(command, stage, rank, 2) | extra)
         for command in ("sft", "reward", "rlhf")
@@ -169,8 +171,12 @@ def own_scripts(flags_for):
     return {f"{name} {stage}": flags | {"stage": stage} for name in OWN_SCRIPTS for stage in (0, 3)}
 
 
+GROUPS = {"advantage_estimator": "grpo", "samples_per_prompt": 2, "gradient_accumulation_steps": 2}
+
+
 def variants(folder):
     function = {"critic_model_name_or_path": None, "reward_function": f"{folder}/f.py:length"}
+    flat = {"reward_function": f"{folder}/f.py:one_row", "data_path": f"{folder}/numbered.jsonl", "kl_ctl": 0}
     return {
         "dpo": ("dpo", {"only_optimize_lora": True}),
         "rounds": (
@@ -183,6 +189,8 @@ def variants(folder):
         ),
         "value-head": ("rlhf", function),
         "rloo": ("rlhf", function | {"advantage_estimator": "rloo", "samples_per_prompt": 3}),
+        "whole groups": ("rlhf", function | GROUPS | {"micro_batch_tokens": 100}),
+        "flat": ("rlhf", function | GROUPS | flat),
     }
 
 
@@ -238,6 +246,10 @@ def test_two_ranks_train_like_one(assert_like_one_rank, two_ranks, flags_for, co
 def test_sharded_variants_train_like_one_rank(assert_like_one_rank, two_ranks, flags_for, name):
     command, extra = variants(two_ranks[0])[name]
     assert_like_one_rank(two_ranks[0] / name, command, flags_for(command, 0, 4, 1) | extra)
+
+
+def test_two_ranks_were_compared_where_one_had_only_flat_groups_and_with_all_groups_flat(two_ranks):
+    assert tiny.metrics(two_ranks[0] / "flat", "flat_groups") == [7 / 8, 1, 1]
 
 
 def test_zero3_on_one_rank_unfuses_its_own_shard_exactly(assert_like_one_rank, two_ranks, flags_for):

@@ -127,7 +127,9 @@ class RunConfig(DataFlags):
         None, "Type of summed gradients. Default: the weights'.", fixed=True
     )
     offload: bool = flag(False, "Keep optimizer state in host RAM; under ZeRO-3, weights too.", fixed=True)
-    micro_batch_tokens: int | None = flag(None, "Tokens in one forward pass. Default: planned.", at_least=1)
+    micro_batch_tokens: int | None = flag(
+        None, "Tokens in one forward pass; a shared one counts once. Default: planned.", at_least=1
+    )
     recompute_layers: int | None = flag(None, "Layers to recompute in backward. Default: as few as fit.", at_least=0)
     compile_layers: bool = flag(False, "Run each layer's norms and feed-forward block through torch.compile.")
     gpu_memory_gib: float | None = flag(None, "Use no more of each card than this.", above=0)

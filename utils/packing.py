@@ -9,11 +9,48 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Tokens = Sequence[int] | np.ndarray
+from dschat.utils.prefixes import Tokens, is_worth_sharing, neighbours
 
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A pack with each shared token once. A sequence keeps the end that is its own, and borrows its start."""
+
+    ids: Tensor  # [computed tokens]
+    positions: Tensor
+    lengths: list[int]  # of each sequence's own end
+    bounds: Tensor  # int32, the running sum of those
+    places: Tensor  # [the pack's tokens], where each of them is among the computed ones
+    distinct_outputs: Tensor  # one output for each prediction of a token, which shared tokens would repeat
+    output_places: Tensor  # [outputs], where each of them is among the distinct ones
+
+    @staticmethod
+    def of(sequences: Sequence[np.ndarray], reads: np.ndarray, device: torch.device) -> "Tree | None":
+        """None if too little is shared."""
+        order, shared = neighbours(sequences)
+        if not is_worth_sharing(sum(shared), sum(map(len, sequences))):
+            return None
+        starts = dict(zip(order, shared, strict=True))
+        ends = [np.arange(starts[index], len(sequence)) for index, sequence in enumerate(sequences)]
+        bounds, paths, path = np.cumsum([0, *map(len, ends)]), {}, np.arange(0)
+        for index in order:
+            paths[index] = path = np.concatenate([path[: starts[index]], np.arange(*bounds[index : index + 2])])
+        places = np.concatenate([paths[index] for index in range(len(sequences))])
+        predictions = places[reads] * len(places) + places.take(reads + 1, mode="clip")
+        _, distinct, repeated = np.unique(predictions, return_index=True, return_inverse=True)
+        return Tree(
+            ids=on_device(np.concatenate([ids[end] for ids, end in zip(sequences, ends, strict=True)]), device),
+            positions=on_device(np.concatenate(ends), device),
+            lengths=list(map(len, ends)),
+            bounds=on_device(bounds.astype(np.int32), device),
+            places=on_device(places, device),
+            distinct_outputs=on_device(distinct, device),
+            output_places=on_device(repeated, device),
+        )
 
 
 @dataclass(frozen=True)
@@ -24,21 +61,24 @@ class Pack:
     bounds: Tensor  # [sequences + 1] int32, the running sum of the lengths
     reads: Tensor  # [outputs], indices of the tokens whose output is wanted
     counts: list[int]  # outputs per sequence
+    tree: Tree | None = field(default=None, init=False)  # no argument, so that `replace` cannot keep a stale one
 
     @staticmethod
     def of(sequences: Sequence[Tokens], spans: Sequence[Tokens], device: torch.device) -> "Pack":
         """`spans` are the positions to read in each sequence."""
-        lengths = [len(sequence) for sequence in sequences]
+        arrays, lengths = [np.asarray(sequence, np.int64) for sequence in sequences], list(map(len, sequences))
         bounds = np.cumsum([0, *lengths])
-        reads = [offset + np.asarray(span, np.int64) for offset, span in zip(bounds[:-1], spans, strict=True)]
-        return Pack(
-            ids=on_device(np.concatenate(sequences).astype(np.int64), device),
+        reads = np.concatenate([at + np.asarray(span, np.int64) for at, span in zip(bounds[:-1], spans, strict=True)])
+        pack = Pack(
+            ids=on_device(np.concatenate(arrays), device),
             positions=on_device(np.concatenate([np.arange(length) for length in lengths]), device),
             lengths=lengths,
             bounds=on_device(bounds.astype(np.int32), device),
-            reads=on_device(np.concatenate(reads), device),
+            reads=on_device(reads, device),
             counts=[len(span) for span in spans],
         )
+        object.__setattr__(pack, "tree", Tree.of(arrays, reads, device))
+        return pack
 
     @staticmethod
     def predicting(sequences: Sequence[Tokens], starts: Sequence[int], device: torch.device) -> "Pack":
@@ -93,7 +133,7 @@ def sum_by_sequence(per_output: Tensor, counts: Sequence[int]) -> Tensor:
 class Chunks:
     """How an update's work is cut, which never changes what is learned. A run halves a chunk that is too large."""
 
-    micro_batch_tokens: int = 4096
+    micro_batch_tokens: int = 4096  # that are computed, so a shared one counts once
     scoring_tokens: int = 4096  # in a pass with no gradients
     recompute_layers: dict[str, int] = field(default_factory=dict)  # by role
     rollout_rows: int = 32
@@ -101,3 +141,4 @@ class Chunks:
     fuse_bytes: int = 2**30  # for the elements that unfusing could not otherwise restore
     join_projections: bool = False
     gather_actor: bool = True  # under ZeRO-3; otherwise ranks decode in lockstep
+    keys_per_token: int = 3  # a tree's sequences, in full, may have this many times those tokens

@@ -31,41 +31,46 @@ def compute(operation, args, kwargs):
     return wide.to(args[-1] if has_out_dtype else args[0].dtype)
 
 
-def _sequences(query, key, value, bounds, longest, dropout, seed, scale, window):
-    """For each: its place, [heads, tokens, dim] of q, k and v in fp32, its probabilities, and its dropout factors."""
+def _sequences(query, key, value, layout, dropout, seed, scale, window):
+    """For each: its queries and keys, [heads, tokens, dim] of q, k and v in fp32, its probabilities, and its dropout
+    factors. The causal mask is aligned at the bottom right."""
     generator, group = torch.Generator().manual_seed(int(seed[0])), query.shape[1] // key.shape[1]
-    for start, end in itertools.pairwise(bounds.tolist()):
-        assert end - start <= longest
-        q, k, v = (tensor[start:end].float().transpose(0, 1) for tensor in (query, key, value))
+    assert all(bounds.dtype == torch.int32 for bounds in layout[:2])
+    spans = ([slice(*ends) for ends in itertools.pairwise(bounds.tolist())] for bounds in layout[:2])
+    for rows, columns in zip(*spans, strict=True):
+        q, k, v = (tensor.float().transpose(0, 1) for tensor in (query[rows], key[columns], value[columns]))
+        queries, keys = q.shape[1], k.shape[1]
+        assert 0 < queries <= layout[2] and queries <= keys <= layout[3]
         k, v = k.repeat_interleave(group, 0), v.repeat_interleave(group, 0)
-        age = torch.arange(end - start)[:, None] - torch.arange(end - start)
-        hidden = (age < 0) | (age > (longest if window is None or window < 0 else window))
+        age = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+        hidden = (age < 0) | (age > (keys if window is None or window < 0 else window))
         probs = (q @ k.mT * scale).masked_fill(hidden, -torch.inf).softmax(2)
         kept = (torch.rand(probs.shape, generator=generator) >= dropout) / (1 - dropout) if dropout else 1
-        yield slice(start, end), q, k, v, probs, kept
+        yield rows, columns, q, k, v, probs, kept
 
 
-def flash_forward(query, key, value, bounds, _, longest, __, dropout, *switches, scale, **options):
+def flash_forward(query, key, value, *arguments, scale, **options):
+    *layout, dropout, _, _ = arguments
     assert all(t.dtype in (torch.half, torch.bfloat16) and t.stride(2) == 1 for t in (query, key, value))
-    assert bounds.dtype == torch.int32 and query.shape[2] % 8 == 0 and query.shape[2] <= 256 and dropout < 1
+    assert query.shape[2] % 8 == 0 and query.shape[2] <= 256 and dropout < 1
     assert options["window_size_right"] == 0 and query.shape[1] % key.shape[1] == 0
     seed, mixed = torch.randint(2**62, (2,)) if dropout else torch.zeros(2), query.new_empty(query.shape)
     window = options.get("window_size_left")
-    for rows, _, _, v, probs, kept in _sequences(query, key, value, bounds, longest, dropout, seed, scale, window):
+    for rows, _, _, _, v, probs, kept in _sequences(query, key, value, layout, dropout, seed, scale, window):
         mixed[rows] = (probs * kept @ v).transpose(0, 1)
     return mixed, torch.zeros(query.shape[1], len(query)), seed, torch.empty(()), query.new_empty(0)
 
 
 def flash_backward(by_mixed, query, key, value, *saved, scale, **options):
-    _, _, bounds, _, longest, _, dropout, _, seed, _ = saved
+    _, _, *layout, dropout, _, seed, _ = saved
     gradients, window = [t.new_empty(t.shape) for t in (query, key, value)], options.get("window_size_left")
-    for rows, q, k, v, probs, kept in _sequences(query, key, value, bounds, longest, dropout, seed, scale, window):
+    for rows, columns, q, k, v, probs, kept in _sequences(query, key, value, layout, dropout, seed, scale, window):
         by_output = by_mixed[rows].float().transpose(0, 1)
         by_probs = by_output @ v.mT * kept
         by_scores = probs * (by_probs - (by_probs * probs).sum(2, keepdim=True)) * scale
         parts = by_scores @ k, by_scores.mT @ q, (probs * kept).mT @ by_output
-        for gradient, part in zip(gradients, parts, strict=True):
-            gradient[rows] = part.unflatten(0, (gradient.shape[1], -1)).sum(1).transpose(0, 1)
+        for gradient, span, part in zip(gradients, (rows, columns, columns), parts, strict=True):
+            gradient[span] = part.unflatten(0, (gradient.shape[1], -1)).sum(1).transpose(0, 1)
     return tuple(gradients)
 
 

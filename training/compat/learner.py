@@ -118,12 +118,13 @@ class Learner(LearningState):
         config, size = self.config, self.config.samples_per_prompt
         if config.advantage_estimator == "gae":
             return
-        if advantages.needs_old_pass(config, outlives_update=False):
+        if config.kl_ctl or advantages.needs_old_pass(config, outlives_update=False):
             self.remember_old(samples)
         if len(samples) % size:
             raise ValueError("Under RLOO and GRPO, a batch must hold all the answers to each of its prompts.")
         for group in in_groups(samples, [size] * (len(samples) // size)):
-            for sample, own in zip(group.samples, advantages.group_advantages(group, config, self.kl_ctl), strict=True):
+            known = advantages.known_advantages(group.samples, config, self.kl_ctl)
+            for sample, own in zip(group.samples, known, strict=True):
                 sample.advantage = own
 
     def losses(self, samples: list[Sample], whitened: dict[Sample, np.ndarray] | None = None) -> dict[str, Tensor]:

@@ -69,7 +69,8 @@ class DPO(SupervisedRecipe):
         def work(batch: list[Encoded]) -> list[list[float]]:
             return summed_logprobs(self.reference, batch).tolist()
 
-        sums = run_without_gradients("reference pass", rows, list(map(len, rows)), self.chunks, [self.reference], work)
+        lengths, texts = list(map(len, rows)), [row.texts for row in rows]
+        sums = run_without_gradients("reference pass", rows, lengths, self.chunks, [self.reference], work, texts)
         return list(zip(rows, sums, strict=True))
 
     def measure(self, rows: Sequence[tuple[Encoded, list[float]]]) -> dict[str, Tensor]:

@@ -1,13 +1,15 @@
 """The third stage: how much better each answer, or each token of it, was than expected. See docs/algorithms.md."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress, groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dschat.utils.engine.passes import fits_one_micro_batch
 from dschat.utils.job import ranks
 from dschat.utils.packing import on_device
 
@@ -17,34 +19,50 @@ from .models import Models
 from .samples import Experience, Group, answer_lengths, in_groups, joined, members, pack_answers, split_answers
 
 CPU = torch.device("cpu")
+Whitened = Mapping[Experience, np.ndarray]
+Selection = Callable[[Sequence[Experience]], Collection[Experience]]
 
 
 def needs_old_pass(config: RLHFConfig, outlives_update: bool) -> bool:
     """Whether a sample needs a pass of its own for its old log-probs and values. Otherwise the training pass stands in,
     since it runs on the very weights that sampled the answer."""
-    has_dropout = config.actor_dropout or config.critic_dropout
-    is_needed_beforehand = config.whiten_advantages or (config.advantage_estimator != "gae" and config.kl_ctl)
-    return bool(outlives_update or has_dropout or is_needed_beforehand)
+    return bool(outlives_update or config.actor_dropout or config.critic_dropout or config.whiten_advantages)
 
 
 def estimate_advantages(
-    groups: list[Group[Experience]], outliving: Collection[int], models: Models, config: RLHFConfig, kl_ctl: float
-) -> list[Experience]:
-    """`outliving` are the numbers of the samples that a later update will train on.
+    groups: list[Group[Experience]], outliving: Collection[int], models: Models, config: RLHFConfig, kl_ctl: float,
+    idle_among: Selection = lambda _: (),
+) -> list[Experience]:  # fmt: skip
+    """`outliving` are the numbers of the samples that a later update will train on, and `idle_among` finds those that
+    no update will.
 
-    Under RLOO and GRPO each answer gets its advantage here. Under PPO each token gets its own in `token_targets`,
-    because the critic's values may come from the training pass.
+    Under RLOO and GRPO each answer gets its advantage here, unless its KL can wait for the training pass. Under PPO
+    each token gets its own in `token_targets`, because the critic's values may come from that pass too.
     """
-    samples = members(groups)
+    samples, sizes = members(groups), [len(group.samples) for group in groups]
     calibrate_value_head(models, samples, config, kl_ctl)
-    samples = with_old_policy(models, samples, [needs_old_pass(config, n in outliving) for n in range(len(samples))])
+    wanted = [needs_old_pass(config, number in outliving) for number in range(len(samples))]
     if config.advantage_estimator == "gae":
-        return samples
-    return [
-        replace(sample, advantage=advantage)
-        for group in in_groups(samples, [len(group.samples) for group in groups])
-        for sample, advantage in zip(group.samples, group_advantages(group, config, kl_ctl), strict=True)
-    ]
+        return with_old_policy(models, samples, wanted)
+    if not config.kl_ctl:
+        samples = members(with_advantages(group, config, kl_ctl) for group in groups)
+        idle = idle_among(samples) if any(wanted) and not config.whiten_advantages else ()
+        return with_old_policy(models, samples, [own and s not in idle for s, own in zip(samples, wanted, strict=True)])
+
+    needy = set(compress(samples, wanted))
+    waits = [needy.isdisjoint(group.samples) and _trains_whole(group, models, config) for group in groups]
+    samples = with_old_policy(models, samples, np.repeat(np.logical_not(waits), sizes).tolist())
+    return members(
+        group if is_waiting else with_advantages(group, config, kl_ctl)
+        for group, is_waiting in zip(in_groups(samples, sizes), waits, strict=True)
+    )
+
+
+def _trains_whole(group: Group[Experience], models: Models, config: RLHFConfig) -> bool:
+    """Whether it can be trained on once, in one micro-batch."""
+    if config.ppo_epochs > 1 or not all(math.isfinite(sample.reward) for sample in group.samples):
+        return False
+    return fits_one_micro_batch([sample.tokens for sample in group.samples], models.chunks, models.trained)
 
 
 def old_policy(models: Models, samples: Sequence[Experience]) -> list[tuple[np.ndarray, np.ndarray | None]]:
@@ -64,12 +82,51 @@ def with_old_policy(models: Models, samples: Sequence[Experience], wanted: Seque
     return [replace(s, old_logprobs=old[s][0], old_values=old[s][1]) if s in old else s for s in samples]
 
 
-def group_advantages(group: Group[Experience], config: RLHFConfig, kl_ctl: float) -> list[float]:
-    pairs = torch.tensor([[(sample.reward, kl_ctl * sample.kl) for sample in group.samples]], dtype=torch.float64)
-    rewards, penalties = pairs.unbind(2)
+def group_advantages(samples: Sequence[Experience], kls: Tensor, config: RLHFConfig, kl_ctl: float) -> Tensor:
+    """Of the answers to one prompt. `kls` may be on the card, and nothing here should wait for it."""
+    # Less the first, which changes no advantage, but makes those of equal rewards exactly 0.
+    rewards = on_device(np.array([[sample.reward - samples[0].reward for sample in samples]]), kls.device)
+    penalties = kl_ctl * kls[None].double()
     if config.advantage_estimator == "rloo":
-        return ppo_math.rloo_advantages(rewards - penalties)[0].tolist()
-    return ppo_math.grpo_advantages(rewards, penalties)[0].tolist()
+        return ppo_math.rloo_advantages(rewards - penalties)[0]
+    return ppo_math.grpo_advantages(rewards, penalties)[0]
+
+
+def known_advantages(samples: Sequence[Experience], config: RLHFConfig, kl_ctl: float) -> list[float]:
+    """Of a group that has its old log-probs, or needs none."""
+    kls = torch.tensor([sample.kl for sample in samples], dtype=torch.float64)
+    return group_advantages(samples, kls, config, kl_ctl).tolist()
+
+
+def with_advantages(group: Group[Experience], config: RLHFConfig, kl_ctl: float) -> Group[Experience]:
+    pairs = zip(group.samples, known_advantages(group.samples, config, kl_ctl), strict=True)
+    return Group([replace(sample, advantage=advantage) for sample, advantage in pairs])
+
+
+def inseparable(samples: Sequence[Experience], models: Models) -> list[list[Experience]]:
+    """A group whose advantages wait for the training pass must be whole in it. Any other sample stands alone."""
+    if models.critic:
+        return [[sample] for sample in samples]
+    runs = groupby(samples, lambda sample: sample.index if sample.advantage is None else object())
+    return [list(run) for _, run in runs]
+
+
+def answer_advantages(
+    samples: Sequence[Experience], token_kls: Tensor, models: Models, config: RLHFConfig, kl_ctl: float
+) -> Tensor:
+    """In the training pass, under RLOO and GRPO: each token has its answer's."""
+    lengths, device = answer_lengths(samples), token_kls.device
+    advantages, first = on_device(np.array([sample.advantage or 0 for sample in samples], np.float32), device), 0
+    by_answer = token_kls.split(lengths)
+    for run in inseparable(samples, models):
+        own, first = slice(first, first + len(run)), first + len(run)
+        if run[0].advantage is None:
+            if len(run) != config.samples_per_prompt:
+                raise ValueError(
+                    "A group whose advantages wait for the training pass must be whole in its micro-batch."
+                )
+            advantages[own] = group_advantages(run, torch.stack([kl.sum() for kl in by_answer[own]]), config, kl_ctl)
+    return advantages[on_device(np.repeat(np.arange(len(samples)), lengths), device)]
 
 
 def gae_lambda(config: RLHFConfig, models: Models) -> float:

@@ -12,6 +12,7 @@ PATIENCE = 3  # updates in a row, or the whole of a shorter run
 RUNAWAY_KL = 20.0
 RUNAWAY_KL_PER_TOKEN = 0.25
 LARGE_GAP = 0.1
+MOSTLY_FLAT = 0.9
 
 
 def symptoms(config: RLHFConfig, samples: list[Experience], metrics: dict[str, Any]) -> dict[str, bool]:
@@ -20,6 +21,10 @@ def symptoms(config: RLHFConfig, samples: list[Experience], metrics: dict[str, A
     return {
         "The reward is constant: all answers get the same score, so there is nothing to learn. Check the reward on a "
         "few answers (--print_answers), or raise --temperature.": len(samples) > 1 and metrics["reward_std"] < 1e-7,
+        "Nearly all groups are flat: a prompt's answers get equal rewards, so there is nothing to compare. The prompts "
+        "may be too easy or too hard; or raise --samples_per_prompt or --temperature.": (
+            (metrics.get("flat_groups") or 0) >= MOSTLY_FLAT
+        ),
         "Most scores are clipped, which erases their differences; the reward model is probably not centred on 0. "
         "Raise --clip_reward_value.": metrics["clipped_share"] > 0.5,
         "Nearly all answers are identical: the actor has collapsed, or does not sample. Raise --kl_ctl or "

@@ -84,5 +84,6 @@ class Inputs:
         items = config.per_device_training_batch_size * config.gradient_accumulation_steps
         if config.ppo_epochs == 1:
             items = min(items, rows)
-        rollouts = Rollouts(config.max_prompt_seq_len, config.max_answer_seq_len, rows, config.rollout_batch_size)
+        lengths = config.max_prompt_seq_len, config.max_answer_seq_len
+        rollouts = Rollouts(*lengths, rows, config.rollout_batch_size, config.samples_per_prompt)
         return Workload(models, outputs, items, config.sequence_tokens, 1, rollouts, config.enable_ema, self.notes)

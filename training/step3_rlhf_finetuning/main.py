@@ -6,6 +6,7 @@ docs/editing.md has an example of each.
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,9 +21,10 @@ from dschat.utils.engine.trained import Outcome
 from dschat.utils.job import ranks
 from dschat.utils.runtime.run import Progress, Run, started
 
-from .advantages import estimate_advantages, whitened_advantages
+from .advantages import Whitened, estimate_advantages, whitened_advantages
 from .evaluation import held_out_metrics, sample_held_out
 from .flags import RLHFConfig
+from .flat_groups import flat_share, idle_samples
 from .health import Health
 from .inputs import Inputs
 from .logs import RoundLog
@@ -69,19 +71,22 @@ def gather_experience(setup: Setup, config: RLHFConfig, due: range, clock: Stopw
         groups = roll_out_groups(models, prompts.at(due), config.samples_per_prompt)
     with clock.timing("score_s"):
         scored = score(groups, scorers, models, config)
-        return estimate_advantages(scored, schedule.outliving(len(due)), models, config, state.kl_ctl)
+        idle_among = partial(idle_samples, models, partial(losses_of, setup, config, None))
+        return estimate_advantages(scored, schedule.outliving(len(due)), models, config, state.kl_ctl, idle_among)
+
+
+def losses_of(
+    setup: Setup, config: RLHFConfig, whitened: Whitened | None, micro_batch: list[Experience]
+) -> dict[str, Loss]:
+    return compute_losses(training_pass(setup.models, micro_batch, config, setup.state.kl_ctl, whitened), config)
 
 
 def learn_from(batches: list[list[Experience]], setup: Setup, config: RLHFConfig) -> tuple[Outcome, dict[str, Any]]:
     """Compute the losses, and update."""
     models, state, samples = setup.models, setup.state, [sample for batch in batches for sample in batch]
-    whitened = whitened_advantages(samples, models, config, state.kl_ctl)
+    losses = partial(losses_of, setup, config, whitened_advantages(samples, models, config, state.kl_ctl))
     text = UnsupervisedText(setup.prompts.blocks(state.updates_done + 1, len(samples)), config.unsup_coef)
-
-    def losses_of(micro_batch: list[Experience]) -> dict[str, Loss]:
-        return compute_losses(training_pass(models, micro_batch, config, state.kl_ctl, whitened), config)
-
-    outcome, means = update(models, batches, losses_of, text, state.actor_learns)
+    outcome, means = update(models, batches, losses, text, state.actor_learns, idle_samples(models, losses, samples))
     return outcome, update_metrics(samples, means, models, state)
 
 
@@ -109,7 +114,7 @@ def run_updates(run: Run, config: RLHFConfig, setup: Setup) -> None:
         state.advance(results["kl"])
 
         trained = [sample for batch in batches for sample in batch]
-        metrics |= results | clock.take(len(trained))
+        metrics |= results | {"flat_groups": flat_share(rounds, config)} | clock.take(len(trained))
         logs.update(metrics, len(trained), rounds, is_last=step == total)
         health.check(trained, metrics)
         run.record(schedule.bad_scores or outcome, metrics)

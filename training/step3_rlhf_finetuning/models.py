@@ -64,8 +64,9 @@ class Models:
     def without_gradients(
         self, phase: str, items: Sequence[Any], used: Runnables, work: Callable[[list[Any]], Sequence[Any]]
     ) -> list[Any]:
-        """Each rank does `work` on a share of the items, and every rank gets all the results."""
-        return run_without_gradients(phase, items, list(map(len, items)), self.chunks, used, work)
+        """Each rank does `work` on a share of the samples or token lists, and every rank gets all the results."""
+        texts = [[getattr(item, "tokens", item)] for item in items]
+        return run_without_gradients(phase, items, list(map(len, items)), self.chunks, used, work, texts)
 
     def save(self, run: Run) -> None:
         run.save_model("actor", self.actor, self.tokenizer)

@@ -52,7 +52,8 @@ class Experience(Sample):
     # Under the weights that sampled it. None where the training pass stands in for them: see `needs_old_pass`.
     old_logprobs: np.ndarray | None = None
     old_values: np.ndarray | None = None
-    advantage: float | None = None  # of the whole answer, under RLOO and GRPO
+    # Of the whole answer, under RLOO and GRPO. None while it waits for the KL from the training pass.
+    advantage: float | None = None
     scores: Mapping[str, float] = field(default_factory=dict)  # by scorer, before its weight; not in checkpoints
 
     @property

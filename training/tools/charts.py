@@ -15,13 +15,13 @@ CURVES = {
     "reward": "Reward", "kl": "KL per sequence", "entropy": "Entropy per token", "answer_len": "Answer length",
     "actor_loss": "Actor loss", "critic_loss": "Critic loss", "loss": "Loss", "acc": "Pair accuracy",
     "logprob_gap": "Sampler-trainer log-prob gap", "learning_rate": "Learning rate",
-    "grad_norm": "Gradient norm, before clipping",
+    "grad_norm": "Gradient norm, before clipping", "flat_groups": "Share of flat groups",
 }  # fmt: skip
 # Any other number in metrics.jsonl gets a curve under its own name, so that a recipe's new metric needs no code here.
 UNPLOTTED = {
     "step", "epoch", "update_s", "rollout_s", "score_s", "train_s", "samples_per_s", "tokens_per_s", "skipped_updates",
     "peak_gpu_gib", "host_rss_gib", "reward_texts_cut", "reward_std", "clipped_share", "stopped_share", "kl_ctl",
-    "unsupervised_loss", "chosen_score", "rejected_score",
+    "unsupervised_loss", "chosen_score", "rejected_score", "tokens", "tokens_computed",
 }  # fmt: skip
 PHASES = {"rollout_s": "rollout", "score_s": "scoring", "train_s": "training"}
 STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9, "text.parse_math": False}

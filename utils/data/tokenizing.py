@@ -68,6 +68,10 @@ class Encoded:
     def __len__(self) -> int:
         return len(self.tokens) + len(self.rejected)
 
+    @property
+    def texts(self) -> list[list[int]]:
+        return [self.tokens, self.rejected] if self.rejected else [self.tokens]
+
     def counted(self, rejected: bool = False) -> np.ndarray:
         """The positions of the tokens that a loss counts."""
         tokens, skipped = (self.rejected, self.rejected_skipped) if rejected else (self.tokens, self.skipped)

@@ -1,6 +1,5 @@
 """From a model's spec to a model that runs: load, check the fast paths, place or shard, wrap in an engine."""
 
-import re
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,7 +16,7 @@ from dschat.utils.model.compiling import compile_layers
 from dschat.utils.model.families import family_of
 from dschat.utils.model.files.loading import load_mapped, place, reference_of
 from dschat.utils.model.lora import adapters_off
-from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel
+from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel, has_dropout
 from dschat.utils.model.spec import ModelSpec
 from dschat.utils.packing import Chunks
 from dschat.utils.rollout.decode_check import DESCRIPTIONS, check_decoding
@@ -68,11 +67,11 @@ class Builder:
         model.recompute(self.chunks.recompute_layers.get(spec.role, 0))
         if self.config.compile_layers:
             compile_layers(model, spec)
-        rates = [
-            rate for part in model.modules() for name, rate in vars(part).items() if re.search("^p$|dropout", name)
-        ]
-        if with_dropout and any(isinstance(rate, float) and rate for rate in rates):
-            log.say(f"The {spec.role} trains with dropout, so its result depends on the ranks and the micro-batches.")
+        if with_dropout and has_dropout(model):
+            log.say(
+                f"The {spec.role} trains with dropout, so its result depends on the ranks and the micro-batches, "
+                "and training computes shared tokens again for each sequence."
+            )
         return Trained.of(model, spec, self.config, self.updates, with_dropout)
 
     def trained(self, spec: ModelSpec, with_dropout: bool = True, sampling: Sampling | None = None) -> Trained:

@@ -14,6 +14,7 @@ from dschat.utils.engine import deepspeed_internals as internals
 from dschat.utils.engine import optimizers, zero
 from dschat.utils.engine.pieces import Piece, Pieces
 from dschat.utils.job import ranks, rescue, watchdog
+from dschat.utils.model.packed import has_dropout
 from dschat.utils.model.spec import ModelSpec, Tuning
 
 Outcome = Literal["applied", "overflow", "non-finite"]
@@ -27,6 +28,7 @@ class Trained:
         stage: int = 0, offload: bool = False, with_dropout: bool = False,
     ) -> None:  # fmt: skip
         self.module, self.role, self.with_dropout = module, role, with_dropout
+        self.drops = with_dropout and has_dropout(module)
         self.parameters: dict[str, nn.Parameter] = {n: p for n, p in module.named_parameters() if p.requires_grad}
         dtype, total = next(iter(self.parameters.values())).dtype, zero.count_parameters(module)
         self.stage = zero.working_stage(stage, dtype, offload, config.grad_accum_dtype)

@@ -53,6 +53,7 @@ class Estimator:
         self.trained = {role: spec for role, spec in workload.models.items() if spec.tuning}
         self.prints = {role: self._footprint(spec) for role, spec in workload.models.items() if role != "reference"}
         self.main = self.prints[workload.main.role]
+        self.trains_on_trees = all(self.prints[role].trains_on_trees for role in self.trained)
         self._pinning: dict[bool, int] = {}
         self.phases = [
             phase for phase in PHASES
@@ -62,6 +63,10 @@ class Estimator:
     def _footprint(self, spec: ModelSpec) -> Footprint:
         with_dropout = bool(spec.dropout) or (spec.dropout is None and not self.workload.rollouts)
         return footprint(spec, self.dtype, self.workload.sequence_tokens, with_dropout, self.machine.has_cuda)
+
+    def computed_tokens(self, items: int) -> int:
+        """In training, at the longest."""
+        return self.workload.tree_tokens(items) if self.trains_on_trees else items * self.workload.item_tokens
 
     def estimate(self, chunks: Chunks) -> Estimate:
         self._gpu: PhaseBytes = {phase: Counter() for phase in self.phases}
@@ -160,7 +165,8 @@ class Estimator:
 
     def _accumulates(self, chunks: Chunks) -> bool:
         has_text = bool(getattr(self.config, "unsupervised_dataset_name", None))
-        return has_text or self.workload.update_tokens > max(chunks.micro_batch_tokens, self.workload.item_tokens)
+        load = self.workload
+        return has_text or self.computed_tokens(load.items) > max(chunks.micro_batch_tokens, load.item_tokens)
 
     def _frozen_state(self, spec: ModelSpec) -> None:
         main = self.workload.main
@@ -187,14 +193,16 @@ class Estimator:
         rows = min(tokens, slice_tokens(model.vocabulary, self.machine.has_cuda))
         return widened + rows * model.vocabulary * (12 + self.size * (self.size < 4))
 
+    def _tree_bytes(self, model: Footprint, tokens: int, chunks: Chunks) -> int:
+        """Its gathered keys. Any rows may turn out to share a system prompt, so every plan leaves room for this."""
+        return min(chunks.keys_per_token * tokens, self.workload.update_tokens) * model.gathered_key * model.packs
+
     def _passes(self, chunks: Chunks) -> None:
         load = self.workload
-        tokens = (
-            min(max(chunks.micro_batch_tokens, load.item_tokens), load.update_tokens)
-            // load.item_tokens
-            * load.item_tokens
-        )
-        read = tokens * (load.rollouts.answer_tokens / load.sequence_tokens if load.rollouts else 1)
+        tokens = min(max(chunks.micro_batch_tokens, load.item_tokens), self.computed_tokens(load.items))
+        has_groups = self.trains_on_trees and load.group_size > 1
+        tokens -= 0 if has_groups else tokens % load.item_tokens
+        read = tokens * (load.rollouts.answer_tokens / load.sequence_tokens if load.rollouts and not has_groups else 1)
         transients = []
         for role in self.trained:
             model = self.prints[role]
@@ -208,13 +216,17 @@ class Estimator:
             self._add(
                 "activations", tokens * kept - overlaps * min(tokens * kept / 2, model.trainable * self.size), TRAINING
             )
-            backward = tokens * (model.working + layer * (recomputed == model.layers))
+            gathered = self._tree_bytes(model, tokens, chunks) * model.trains_on_trees
+            backward = max(tokens * model.working, gathered) + tokens * layer * (recomputed == model.layers)
             head = self._head_bytes(model, tokens if model.whole_logits else read)
             transients += [head + model.trainable_head * self.size, backward]
         self._add("activations", max(transients), TRAINING)
 
         scored = min(max(chunks.scoring_tokens, load.item_tokens), load.update_tokens)
-        forward = max(max(scored * model.working, self._head_bytes(model, scored)) for model in self.prints.values())
+        forward = max(
+            max(scored * model.working, self._tree_bytes(model, scored, chunks), self._head_bytes(model, scored))
+            for model in self.prints.values()
+        )
         self._add("activations", forward, SCORING)
         sharded = [self.prints.get(role, self.main) for role, spec in load.models.items() if spec.zero_stage == 3]
         self._add("communication buffers", max(map(self._gathered_bytes, sharded), default=0), SCORING)

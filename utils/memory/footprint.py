@@ -15,7 +15,7 @@ from dschat.utils.model.checks import first_layers
 from dschat.utils.model.families import layers_of
 from dschat.utils.model.files.loading import build_empty
 from dschat.utils.model.lora import is_adapter, lora_layers
-from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel
+from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel, has_dropout
 from dschat.utils.model.probes import failure_of
 from dschat.utils.model.spec import ModelSpec
 from dschat.utils.rollout.joining import projection_groups
@@ -49,6 +49,8 @@ class Footprint:
     # Shapes by name, for what is allocated tensor by tensor or group by group:
     trainable_shapes: Mapping[str, torch.Size] = field(default_factory=dict, compare=False)
     frozen_shapes: Mapping[str, torch.Size] = field(default_factory=dict, compare=False)
+    trains_on_trees: bool = False
+    gathered_key: int = 0  # bytes in one layer's backward, for each token of a tree's whole sequences
 
 
 class _AttentionStandIn(torch.autograd.Function):
@@ -84,6 +86,12 @@ def _trace(model: PackedModel, layers: int, tokens: int) -> tuple[int, list[Head
         model.run_backbone(ids, ids, attend)
     weights = [parameter.untyped_storage() for parameter in model.parameters()]
     return sum(kept[key].nbytes() for key in kept.keys() - set(map(id, weights))), calls
+
+
+def _gathered_key_bytes(heads: Heads, on_cuda: bool) -> int:
+    """The key and value, their gradients, and either a second copy of those or, in flash attention, one a head."""
+    pair, group = heads.key[0].nbytes + heads.value[0].nbytes, heads.query.shape[1] // heads.key.shape[1]
+    return pair * (2 + (group if on_cuda else 1))
 
 
 def _count(parameters: Any) -> int:
@@ -139,4 +147,6 @@ def _footprint(spec: ModelSpec, dtype: torch.dtype, tokens: int, with_dropout: b
         packs=bool(calls) and not whole_logits,
         trainable_shapes={name: parameter.shape for name, parameter in named.items() if parameter.requires_grad},
         frozen_shapes={name: parameter.shape for name, parameter in named.items() if not parameter.requires_grad},
+        trains_on_trees=bool(calls) and not whole_logits and not (with_dropout and has_dropout(model)),
+        gathered_key=_gathered_key_bytes(calls[0], on_cuda) if calls else 0,
     )

@@ -97,11 +97,19 @@ class _Chooser:
         return candidates[min(at, len(candidates) - 1)]
 
     def token_counts(self) -> list[int]:
-        """Falling, in whole items."""
+        """Falling, in whole items or groups."""
         if self.config.micro_batch_tokens:
             return [self.config.micro_batch_tokens]
-        item, most = self.workload.item_tokens, min(BEST_TOKENS[self.machine.has_cuda], self.workload.update_tokens)
-        return [items * item for items in range(max(1, most // item), 0, -1)]
+        load, best = self.workload, BEST_TOKENS[self.machine.has_cuda]
+        whole, group = (self.estimator.computed_tokens(items) for items in (load.items, load.group_size))
+        counts = {count for step in (load.item_tokens, group) for count in range(step, min(best, whole) + 1, step)}
+        return sorted(counts | {load.item_tokens}, reverse=True)
+
+    def keys_per_token(self) -> int:
+        """Enough for a whole group at full length, and for up to 8 answers however short they are."""
+        size, tokens = self.workload.group_size, self.workload.item_tokens
+        at_full_length = math.ceil(size * tokens / self.workload.tree_tokens(size))
+        return max(Chunks.keys_per_token, min(size, 8), at_full_length)
 
     def training(self, chunks: Chunks) -> Chunks:
         counts, prints = self.token_counts(), self.estimator.prints
@@ -161,7 +169,7 @@ class _Chooser:
             yield replace(way, gather_actor=False)
 
     def choose(self, earlier: Chunks | None) -> Chunks:
-        chunks = self.training(Chunks())
+        chunks = self.training(Chunks(keys_per_token=self.keys_per_token()))
         chunks = self.first_fitting([replace(chunks, scoring_tokens=tokens) for tokens in self.token_counts()], SCORING)
         chunks = self.rollout(chunks) if self.workload.rollouts else chunks
         if earlier is None:

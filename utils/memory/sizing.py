@@ -46,7 +46,7 @@ def describe_plan(plan: Plan) -> str:
         *_table("GiB of host RAM per node", plan.estimate.host),
         f"Trainable parameters: {main.trainable:,} of the {workload.main.role}'s {main.parameters:,}.",
         f"Effective batch: {workload.items * plan.machine.ranks} {unit} per update, on {plan.machine.ranks} rank(s).",
-        f"Micro-batches: up to {chunks.micro_batch_tokens} tokens. Layers recomputed: {recomputed}.",
+        f"Micro-batches: up to {chunks.micro_batch_tokens} computed tokens. Layers recomputed: {recomputed}.",
     ]
     if workload.rollouts:
         prefill = max(chunks.prefill_tokens, workload.rollouts.prompt_tokens)

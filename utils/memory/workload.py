@@ -1,10 +1,12 @@
 """What a recipe tells the plan about a run."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from dschat.utils.model.spec import ModelSpec
+from dschat.utils.prefixes import is_worth_sharing
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,7 @@ class Rollouts:
     answer_tokens: int
     rows: int  # per rank, of the rounds that decode together
     rows_per_wave: int | None  # if the user has set it
+    group_size: int = 1  # answers to a prompt
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,16 @@ class Workload:
     @property
     def update_tokens(self) -> int:
         return self.items * self.item_tokens
+
+    @property
+    def group_size(self) -> int:
+        return self.rollouts.group_size if self.rollouts else 1
+
+    def tree_tokens(self, items: int) -> int:
+        """The most that are computed for so many neighbours. Only a group's answers are sure to share anything."""
+        groups = math.ceil(items / self.group_size) + (items % self.group_size > 0)  # a batch may start within one
+        shared = max(0, items - groups) * self.rollouts.prompt_tokens if self.rollouts else 0
+        return items * self.item_tokens - shared * is_worth_sharing(shared, items * self.item_tokens)
 
 
 Describe = Callable[[Any], Workload]  # from a config, so that the plan can try other flags

@@ -12,7 +12,7 @@ from dschat.utils.model import rotary
 from dschat.utils.model.attention import Heads, attend_each
 from dschat.utils.model.families import FAMILIES, family_of, layers_of
 from dschat.utils.model.files.loading import place, sharing_copy
-from dschat.utils.model.flash_check import check_flash
+from dschat.utils.model.flash_check import check_flash, check_flash_over_trees
 from dschat.utils.model.logprobs import Float32Head
 from dschat.utils.model.packed import LanguageModel, PackedModel, Paths
 from dschat.utils.model.probes import failure_of, probe_texts, random_like, require_close, require_close_logits
@@ -74,6 +74,14 @@ def _check_packing(model: PackedModel) -> None:
     require_close(found, _plain_hidden(model, texts))
 
 
+def _check_trees(model: PackedModel) -> None:
+    """A layer that mixed tokens anywhere but in attention would miss the tokens that a sequence borrows."""
+    first, second, third = probe_texts(model)
+    texts = [first, first[:-6] + second, third, first[:-9], first[:4] + third[4:]]
+    with overridden(model, paths=Paths("each", prefix_trees=True)):
+        require_close(model.hidden_states(_whole_pack(model, texts)), _plain_hidden(model, texts))
+
+
 def _check_flash(model: PackedModel, with_dropout: bool) -> None:
     try:
         for is_training in {False, with_dropout}:
@@ -126,8 +134,17 @@ def check_training_paths(short: PackedModel, role: str, with_dropout: bool = Fal
         tell(f"The {role} takes the plain path, with padded batches: {reason}.")
         return paths
     paths = replace(paths, packing="each")
-    if short.device.type != "cuda" or short.model.dtype == torch.float32:
-        return paths
+    if short.device.type == "cuda" and short.model.dtype != torch.float32:
+        paths = _with_cuda_kernels(paths, short, role, with_dropout)
+    reason = failure_of(lambda: _check_trees(short))
+    if not reason and paths.packing == "varlen":
+        reason = failure_of(lambda: check_flash_over_trees(short))
+    if reason:
+        log.warn(f"Prefix trees failed their check for the {role} ({reason}); shared tokens are computed repeatedly.")
+    return replace(paths, prefix_trees=not reason)
+
+
+def _with_cuda_kernels(paths: Paths, short: PackedModel, role: str, with_dropout: bool) -> Paths:
     if reason := failure_of(lambda: _check_flash(short, with_dropout)):
         log.warn(f"Flash attention failed its check for the {role} ({reason}); attention runs sequence by sequence.")
     else:

@@ -1,10 +1,11 @@
 """Stock transformers models behind one interface: a pack goes in, a number per read position comes out."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,8 @@ from dschat.utils.model.families import layers_of
 from dschat.utils.model.logprobs import SlicedLogprobs, whole_logprobs
 from dschat.utils.model.rotary import own_rotary
 from dschat.utils.model.spec import ModelSpec
-from dschat.utils.packing import Pack
+from dschat.utils.model.tree_attention import attend_tree_each, attend_tree_varlen
+from dschat.utils.packing import Pack, Tree
 
 Decoding = Literal["graph", "kernel", "cache_graph", "cache", "plain"]  # "kernel" attends by Triton, "cache" by torch
 GRAPHED: dict[Decoding, Decoding] = {"kernel": "graph", "cache": "cache_graph"}  # the same step, replayed
@@ -31,12 +33,18 @@ class Paths:
     sliced_head: bool = False
     decoding: Decoding = "plain"
     rotary_kernel: bool = False
+    prefix_trees: bool = False
 
 
 class TokenScores(NamedTuple):
     logprobs: Tensor  # [outputs]
     entropy: Tensor  # [outputs]; zeros unless asked for
     hidden: Tensor  # [outputs, width], detached
+
+
+def has_dropout(model: nn.Module) -> bool:
+    rates = (item for part in model.modules() for item in vars(part).items() if isinstance(item[1], float))
+    return any(rate and re.search("^p$|drop", name) for name, rate in rates)
 
 
 class PackedModel(nn.Module):
@@ -47,6 +55,11 @@ class PackedModel(nn.Module):
         self.model = model
         self.paths = Paths()
         self.is_decoding = False  # fusing changes the layers, so compiled ones run as written meanwhile
+        self._is_dropping = False
+
+    def train(self, mode: bool = True) -> Self:
+        self._is_dropping = mode and has_dropout(self)
+        return super().train(mode)
 
     @property
     def device(self) -> torch.device:
@@ -54,6 +67,21 @@ class PackedModel(nn.Module):
 
     def attend(self, pack: Pack, heads: Heads) -> Tensor:
         return (attend_varlen if self.paths.packing == "varlen" else attend_each)(pack, heads)
+
+    def tree_of(self, pack: Pack) -> Tree | None:
+        """None where the pack runs flat. With dropout it does, or sequences would share their masks."""
+        return pack.tree if self.paths.prefix_trees and not self._is_dropping else None
+
+    def layout(self, pack: Pack) -> tuple[Tensor, Tensor, Attend]:
+        """The ids and positions that are computed, and the attention over them."""
+        if (tree := self.tree_of(pack)) is None:
+            return pack.ids, pack.positions, partial(self.attend, pack)
+        attend = attend_tree_varlen if self.paths.packing == "varlen" else attend_tree_each
+        return tree.ids, tree.positions, partial(attend, pack, tree)
+
+    def places(self, pack: Pack, tokens: Tensor) -> Tensor:
+        """Where some of the pack's tokens are in its layout."""
+        return tree.places[tokens] if (tree := self.tree_of(pack)) else tokens
 
     @contextmanager
     def _reading_packs(self) -> Iterator[None]:
@@ -67,7 +95,7 @@ class PackedModel(nn.Module):
 
     def hidden_states(self, pack: Pack) -> Tensor:
         if self.paths.packing != "plain":
-            return self.run_backbone(pack.ids, pack.positions, partial(self.attend, pack))[pack.reads]
+            return self.run_backbone(*self.layout(pack)).index_select(0, self.places(pack, pack.reads))
         ids, mask = pack.padded()
         return self.model.base_model(input_ids=ids, attention_mask=mask.long(), use_cache=False)[0][mask][pack.reads]
 
@@ -105,18 +133,23 @@ class LanguageModel(PackedModel):
         """`TokenScores` for a pack. The decoder passes a function instead, to run inside ZeRO-3's hooks."""
         if not isinstance(work, Pack):
             return work()
-        distribution = work.targets, self.vocabulary, self.temperature
         if self.paths.sliced_head:
             hidden = self.hidden_states(work)
-            logprobs, entropy = SlicedLogprobs.apply(
-                hidden, self.head.weight, self.head.bias, *distribution, with_entropy
-            )
+            logprobs, entropy = self._sliced_scores(hidden, work, with_entropy)
         else:
             ids, mask = work.padded()
             output = self.model(input_ids=ids, attention_mask=mask.long(), use_cache=False, output_hidden_states=True)
-            hidden = output.hidden_states[-1][mask][work.reads]
-            logprobs, entropy = whole_logprobs(output.logits[mask][work.reads], *distribution)
+            hidden, logits = (states[mask][work.reads] for states in (output.hidden_states[-1], output.logits))
+            logprobs, entropy = whole_logprobs(logits, work.targets, self.vocabulary, self.temperature)
         return TokenScores(logprobs, entropy, hidden.detach())
+
+    def _sliced_scores(self, hidden: Tensor, pack: Pack, with_entropy: bool) -> list[Tensor]:
+        tree, targets = self.tree_of(pack), pack.targets
+        if tree:
+            hidden, targets = hidden.index_select(0, tree.distinct_outputs), targets[tree.distinct_outputs]
+        head, distribution = (self.head.weight, self.head.bias), (self.vocabulary, self.temperature)
+        scores = SlicedLogprobs.apply(hidden, *head, targets, *distribution, with_entropy)
+        return [own.index_select(0, tree.output_places) if tree else own for own in scores]
 
 
 class Float32Linear(nn.Linear):

@@ -47,14 +47,15 @@ class KVCache:
         copies = [(np.arange(starts[i], starts[i + 1]), row) for i, rows in enumerate(rows_of) for row in rows]
         source = on_device(np.concatenate([tokens for tokens, _ in copies]), device)
         row = on_device(np.concatenate([np.full(len(tokens), row) for tokens, row in copies]), device)
-        position = pack.positions[source]
+        position, place = pack.positions[source], self.model.places(pack, source)
+        ids, positions, attend_prompts = self.model.layout(pack)
 
         def attend(heads: Heads) -> Tensor:
             for stored, new in zip(self._storage(heads), (heads.key, heads.value), strict=True):
-                stored[row, :, position] = new if len(copies) == len(prompts) else new[source]
-            return self.model.attend(pack, heads)
+                stored[row, :, position] = new if len(place) == len(new) else new[place]
+            return attend_prompts(heads)
 
-        self.model(lambda: self.model.run_backbone(pack.ids, pack.positions, attend))
+        self.model(lambda: self.model.run_backbone(ids, positions, attend))
 
     def next_logits(self, token: Tensor, position: Tensor, span: int) -> Tensor:
         """One token for each row, run as a pack of one-token sequences. No position may reach `span`."""

@@ -142,10 +142,12 @@ class SupervisedRecipe(ABC):
     def update(self, encoded: list[Encoded]) -> tuple[Outcome, dict[str, Any]]:
         began, rows, denominator = time.perf_counter(), self.annotate(encoded), sum(map(self.count, encoded))
         sums: list[Tensor] = []
-        with passes.training(self.chunks):
-            for micro in passes.micro_batches(
-                rows, list(map(len, encoded)), self.chunks.micro_batch_tokens, [self.model]
-            ):
+        lengths, texts, chunks = list(map(len, encoded)), [row.texts for row in encoded], self.chunks
+        batches = passes.micro_batches(
+            rows, lengths, chunks.micro_batch_tokens, [self.model], texts, chunks.keys_per_token
+        )
+        with passes.training(chunks):
+            for micro in batches:
                 watchdog.beat()
                 parts = {
                     name: per_row.sum() * micro.weight / denominator
@@ -159,7 +161,9 @@ class SupervisedRecipe(ABC):
         speed = {
             "train_s": seconds,
             "samples_per_s": len(rows) / seconds,
-            "tokens_per_s": sum(map(len, encoded)) / seconds,
+            "tokens_per_s": sum(lengths) / seconds,
+            "tokens": sum(lengths),
+            "tokens_computed": passes.tokens_computed(batches),
         }
         return outcome, means | speed | {"learning_rate": self.model.learning_rate, "grad_norm": self.model.grad_norm}
 
@@ -181,8 +185,9 @@ class SupervisedRecipe(ABC):
         for indices in np.array_split(np.arange(size), math.ceil(size / (16 * batch))) if size else []:
             encoded = [held_out[index] for index in indices]
             lengths, denominator = list(map(len, encoded)), denominator + sum(map(self.count, encoded))
+            texts = [row.texts for row in encoded]
             for row in passes.run_without_gradients(
-                "evaluation", self.annotate(encoded), lengths, self.chunks, [self.model], measure
+                "evaluation", self.annotate(encoded), lengths, self.chunks, [self.model], measure, texts
             ):
                 sums = {name: sums.get(name, 0.0) + value for name, value in row.items()}
         means = {name: value / denominator for name, value in sums.items()}
