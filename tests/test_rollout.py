@@ -57,6 +57,23 @@ def test_several_samples_prefill_their_prompt_once(actor):
     assert seen[0] == 1 + 13 + 4 and len(set(map(tuple, alone))) == 12
 
 
+@pytest.mark.parametrize("family", ["gpt_neox", "starcoder2"])
+def test_a_dozen_rows_prefill_their_system_prompt_once_and_decode_as_the_plain_forward(tmp_path, family):
+    def with_biases(model):
+        for name, parameter in model.named_parameters():
+            parameter.add_(name.endswith("bias") * 0.1 * torch.randn_like(parameter))
+
+    model, seen = models.load(tiny.language_model(tmp_path, family, edit=with_biases), lora_dim=4), []
+    models.move_adapters(model)
+    prompts = [PROMPTS[1] + [own] * (1 + own % 3) for own in range(12)]
+    model.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    answers = models.answer(model, prompts, Sampling(5, ()))
+    assert seen[:2] == [13 + 24, 12]
+    for prompt, answer in zip(prompts, answers, strict=True):
+        plain = models.plain_logprobs(model.model, prompt + answer.tokens, len(prompt))
+        torch.testing.assert_close(torch.from_numpy(answer.logprobs), plain.detach(), atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("options", "wanted"),
     [({}, [0.1, 0.4, 0.2, 0.3]), ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]), ({"top_p": 0.8}, [0, 4 / 9, 2 / 9, 3 / 9])],

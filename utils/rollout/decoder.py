@@ -14,6 +14,7 @@ from dschat.utils.model.fusing import fused
 from dschat.utils.model.packed import GRAPHED, LanguageModel
 from dschat.utils.overriding import overridden
 from dschat.utils.packing import Chunks
+from dschat.utils.rollout.few_rows import weights_first
 from dschat.utils.rollout.joining import joined_projections
 from dschat.utils.rollout.plain import generate_plainly
 from dschat.utils.rollout.sampler import Answer, Request, Sampling
@@ -38,6 +39,7 @@ class Decoder:
         answers: dict[int, Answer] = {}
         with overridden(self.model, is_decoding=True), ExitStack() as stack:
             if not self.lockstep:
+                stack.enter_context(weights_first(self.model))
                 stack.enter_context(fused(self.model, self.chunks.fuse_bytes))
                 if self.chunks.join_projections:
                     stack.enter_context(joined_projections(self.model))
