@@ -36,6 +36,8 @@ def parts(scratch: str, tiny: bool) -> list[Part]:
         Part("P", 105, [*ours, "P"]),
         Part("plan", 65, ["scripts/check_plan.py", *sizes, "--only", "^Polyglot$"]),
         Part("captures", 20, [*tests, "-k", CAPTURES]),
+        Part("D", 60, [*ours, "D"]),
+        Part("G", 110, [*ours, "G"]),
         Part("L", 55, [*ours, "L"]),
         Part("M", 70, [*ours, "M"]),
         Part("peers", 75, ["scripts/benchmark/run.py", *sizes, "--contenders", "peers", "--only", "P", "L", "steps"]),

@@ -3,6 +3,7 @@
 import json
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float32
 TINY = "tiny-"  # before a shape's name: the same family at a size for rehearsals
 TINY_SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 512}
 TINY_SIZES |= {"intermediate_size": 64, "ffn_dim": 64, "word_embed_proj_dim": 32, "n_inner": 64}
+TINY_SIZES |= {"num_key_value_heads": 1, "head_dim": 16}
 
 
 def config_of(shape: str, **changes: Any) -> Any:
@@ -32,6 +34,8 @@ def config_of(shape: str, **changes: Any) -> Any:
     )
     if shape.startswith(TINY):
         config.update({name: size for name, size in TINY_SIZES.items() if hasattr(config, name)})
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[: config.num_hidden_layers]
     return config
 
 
@@ -77,13 +81,13 @@ def spread(count: int, shortest: int, longest: int) -> list[int]:
     return random.Random(0).sample(lengths, count)
 
 
+def random_words(draw: random.Random, count: int) -> str:
+    return "".join(f" w{draw.randrange(2, 500)}" for _ in range(count))
+
+
 def save_rows(file: Path, lengths: Sequence[int], with_answers: bool = False) -> str:
     """Texts of these lengths: prompts, or a short prompt with a chosen and a rejected answer."""
-    draw = random.Random(0)
-
-    def words(count: int) -> str:
-        return "".join(f" w{draw.randrange(2, 500)}" for _ in range(count))
-
+    words = partial(random_words, random.Random(0))
     rows = (
         {"prompt": words(2), "chosen": words(length - 2), "rejected": words(length - 2)}
         if with_answers

@@ -35,10 +35,11 @@ def test_a_part_that_fails_or_hangs_costs_no_other_result(tmp_path):
 
 
 @pytest.mark.pretend
-@pytest.mark.parametrize("workload", ["P", "L", "M", "steps"])
-def test_the_benchmark_runs_at_tiny_sizes(workload, capsys):
-    from benchmark import run
+@pytest.mark.parametrize("workload", ["P", "L", "M", "G", "D", "steps"])
+def test_the_benchmark_runs_at_tiny_sizes(workload, capsys, monkeypatch, tmp_path):
+    from benchmark import run, sharing
 
+    monkeypatch.setattr(sharing, "TRL_FOLDER", tmp_path / "absent")
     assert run.main(["--tiny", "--updates", "1", "--only", workload]) == 0
     out = capsys.readouterr().out
     assert "Pretend card" in out and ("Fallbacks: none." in out or workload == "steps")

@@ -1,14 +1,19 @@
 """What dschat asks of a device, counted on the meta device at the real shapes. It needs no card."""
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmark.sharing_workloads import SharingWorkload, floor_of
 from benchmark.workloads import Workload, least_work
-from dschat.utils.model import rotary
+from dschat.tools.plan import plan_for
+from dschat.utils.dealing import deal_trees, flattened
+from dschat.utils.model import packed, rotary
 from dschat.utils.model.attention import Heads
 from dschat.utils.model.families import family_of
 from dschat.utils.model.files.loading import build_empty
@@ -72,10 +77,10 @@ def turn(query: Tensor, key: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return torch.cat([query, key], 1).split([query.shape[1], key.shape[1]], 1)
 
 
-def _actor(workload: Workload, tuned: bool) -> LanguageModel:
-    tuning = Tuning("", lora_dim=workload.lora_rank, only_lora=bool(workload.lora_rank))
+def _actor(shape: str, lora_rank: int, tuned: bool = True) -> LanguageModel:
+    tuning = Tuning("", lora_dim=lora_rank, only_lora=bool(lora_rank))
     stage = 0 if tuned else 3  # which keeps peft's own forward
-    spec = ModelSpec("actor", ModelSource(workload.actor, "", planning=True), "language", 0, tuning, None, stage)
+    spec = ModelSpec("actor", ModelSource(shape, "", planning=True), "language", 0, tuning, None, stage)
     model = build_empty(spec, torch.bfloat16)
     model.paths = Paths("each", True, "cache", rotary_kernel=tuned and family_of(model.model).rotary)
     model.attend = lambda pack, heads: attend(heads)
@@ -101,7 +106,7 @@ def _decode_step(model: LanguageModel, workload: Workload) -> Operations:
 
 def count(workload: Workload) -> dict[str, str]:
     """Untuned is with the family's own rotary, peft's own forward, and q, k and v apart."""
-    tuned, untuned = _actor(workload, tuned=True), _actor(workload, tuned=False)
+    tuned, untuned = (_actor(workload.actor, workload.lora_rank, tuned) for tuned in (True, False))
     with overridden(rotary, _turn=turn):
         passes = [_training_pass(model, workload) for model in (tuned, untuned)]
         for model in (tuned, untuned):
@@ -120,3 +125,39 @@ def count(workload: Workload) -> dict[str, str]:
         "TFLOP of the floor": ", ".join(f"{name} {work / 1e12:.0f}" for name, work in flops.items()),
         "GB that a mean decode step must read": f"{read / workload.answer_tokens / 1e9:.1f}",
     }
+
+
+def count_sharing(workload: SharingWorkload) -> dict[str, str]:
+    """One update on a card of 79 GiB, in the plan's own micro-batches. Answers that stop have lengths drawn here."""
+    command, draw = "dpo" if workload.method == "dpo" else "rlhf", np.random.default_rng(0)
+    chunks = plan_for([command, *workload.flags(workload.model).split(), "--output_dir", "unused"]).chunks
+    shape = workload.prompts, workload.answers
+    lengths = draw.geometric(workload.stop_chance or 1e-12, shape).clip(max=workload.answer_tokens).tolist()
+    trained = [group for number, group in enumerate(lengths) if not workload.is_flat(number)]
+    floor, items = floor_of(workload, trained, lengths[: -len(trained)]), []
+    for group in trained:
+        prompt = draw.integers(2**16, size=workload.prompt_tokens).tolist()
+        texts = [prompt + draw.integers(2**16, size=length).tolist() for length in group]
+        items += [texts] if workload.method == "dpo" else [[text] for text in texts]
+
+    model, counts = _actor(workload.model, workload.lora_rank), {}
+    model.paths = replace(model.paths, prefix_trees=True, rotary_kernel=False)
+    model.recompute(max(chunks.recompute_layers.values()))
+    for name in ("training", "reference")[: 1 + (workload.method == "dpo")]:
+        if not (is_training := name == "training"):
+            remove_adapters(model, merge=False)
+        budget = chunks.micro_batch_tokens if is_training else chunks.scoring_tokens
+        (batches,) = deal_trees(items, budget, 1, chunks.keys_per_token)
+        with overridden(packed, attend_tree_each=lambda *given: attend(given[2])), Operations() as operations:
+            for batch in batches:
+                texts = flattened([items[index] for index in batch])
+                with torch.set_grad_enabled(is_training):
+                    logprobs = model(Pack.predicting(texts, [workload.prompt_tokens] * len(texts), META)).logprobs
+                if is_training:
+                    logprobs.sum().backward()
+        least = floor.products[name]
+        counts[f"TFLOP of the {name} pass's products"] = (
+            f"{operations.flops / 1e12:.0f} in {len(batches)} micro-batches, against the floor's {least / 1e12:.0f} "
+            f"({operations.flops / least - 1:+.1%}); its attention adds {floor.attention[name] / 1e12:.0f}"
+        )
+    return counts

@@ -5,7 +5,6 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -17,24 +16,35 @@ import torch
 from random_models import read_jsonl, save_rows, spread
 
 from benchmark import peers
-from benchmark.counting import count
-from benchmark.timing import CAP_GIB, ON_GPU, Update, ratio, run_ours, table, timed
+from benchmark.counting import count, count_sharing
+from benchmark.sharing import compare_sharing
+from benchmark.sharing_workloads import SHARING_WORKLOADS
+from benchmark.timing import (
+    ON_GPU,
+    Update,
+    against_release,
+    cap_memory,
+    fallbacks,
+    ratio,
+    run_ours,
+    run_release,
+    table,
+    timed,
+)
 from benchmark.workloads import WORKLOADS, Files, Workload, device_rates, least_work, prepare
 from dschat.step1_supervised_finetuning.main import main as sft
 from dschat.step2_reward_model.main import main as reward
 from dschat.step3_rlhf_finetuning.main import main as rlhf
 from dschat.utils.engine import zero
-from dschat.utils.memory.machine import GIB
 
 
-def our_ppo(workload: Workload, files: Files, folder: Path, updates: int, extra: str = "") -> list[Update]:
-    flags = f"""--actor_model_name_or_path {files.actor} --critic_model_name_or_path {files.reward} --save_rollouts
-        --data_path {files.prompts} --eval_data_path {files.prompts} --data_split 0,0,1 {extra}
+def ppo_flags(workload: Workload, files: Files) -> str:
+    return f"""--actor_model_name_or_path {files.actor} --critic_model_name_or_path {files.reward} --save_rollouts
+        --data_path {files.prompts} --eval_data_path {files.prompts} --data_split 0,0,1
         --max_prompt_seq_len {workload.prompt_tokens} --max_answer_seq_len {workload.answer_tokens}
         --per_device_generation_batch_size {workload.batch} --per_device_training_batch_size {workload.batch}
         --gradient_accumulation_steps {workload.accumulation} --actor_learning_rate 1e-6 --actor_lora_learning_rate 1e-6
         {f"--actor_lora_dim {workload.lora_rank} --only_optimize_lora" * bool(workload.lora_rank)}"""
-    return run_ours(rlhf, folder, flags, updates)
 
 
 def chosen_workload(name: str, args: argparse.Namespace) -> Workload:
@@ -43,24 +53,22 @@ def chosen_workload(name: str, args: argparse.Namespace) -> Workload:
 
 def time_ours(workload: Workload, files: Files, folder: Path, args: argparse.Namespace) -> tuple[Update, str]:
     """Its medians, and a sentence on how near the floor they are."""
-    rates, run = device_rates(args.tiny), partial(our_ppo, workload, files, folder, args.updates)
-    if not (ours := timed("dschat", [run], workload.sequences)):
+    rates, flags = device_rates(args.tiny), ppo_flags(workload, files)
+    if not (ours := timed("dschat", [partial(run_ours, rlhf, folder, flags, args.updates)], workload.sequences)):
         return {}, ""
-    rows = read_jsonl(folder / "out/rollouts.jsonl")[-workload.sequences :]
-    summary = json.loads((folder / "out/run.json").read_text())
+    rows, memory = read_jsonl(folder / "out/rollouts.jsonl")[-workload.sequences :], fallbacks(folder)
     if args.compile:
-        timed("dschat --compile_layers", [partial(run, "--compile_layers")], workload.sequences)
+        run = partial(run_ours, rlhf, folder, f"{flags} --compile_layers", args.updates)
+        timed("dschat --compile_layers", [run], workload.sequences)
     lengths = [
         (len(row["prompt"].split()), min(len(row["answer"].split()) + 1, workload.answer_tokens)) for row in rows
     ]
     flops, read = least_work(workload, lengths)
     floor, decoding = sum(flops.values()) / rates[0] + read / rates[1], ours["rollout_s"] - flops["prefill"] / rates[0]
-    fallbacks = [warning for warning in summary["warnings"] if "check" in warning or "ran out" in warning]
     return ours, (
         f"At this device's {rates[0] / 1e12:.3g} TFLOP/s and {rates[1] / 1e9:.4g} GB/s, the floor is {floor:.2f} s, or "
         f"{floor / ours['update_s']:.0%} of dschat's time. Decoding, with fusing and capture counted in, reads at "
-        f"{read / decoding / rates[1]:.0%} of the bandwidth. The plan gave {summary['memory']['planned_gib']:.1f} GiB "
-        f"for a peak of {summary['memory']['measured_gib']:.1f}. Fallbacks: {' '.join(fallbacks) or 'none.'}"
+        f"{read / decoding / rates[1]:.0%} of the bandwidth. {memory}"
     )
 
 
@@ -92,6 +100,9 @@ def compare_ppo(name: str, folder: Path, args: argparse.Namespace) -> bool:
         medians.write_text(json.dumps(ours))
         lines.append(line)
     ours = json.loads(medians.read_text()) if medians.exists() else {}
+    if args.release:
+        run = partial(run_release, args.release, rlhf, folder, ppo_flags(workload, files), args.updates)
+        lines.append(against_release(timed("The release", [run], workload.sequences), ours))
     if "peers" in args.contenders:
         lines.append(time_peers(workload, files, ours, args))
     print("", *lines, sep="\n")
@@ -112,11 +123,7 @@ def compare_supervised(folder: Path, args: argparse.Namespace) -> bool:
             f"--data_split {split} --dropout 0"
         )
         flags += f" --max_seq_len {longest} --per_device_train_batch_size {batch} --learning_rate 1e-6"
-
-        def ours(main: Callable[[list[str]], None] = main, flags: str = flags) -> list[Update]:
-            return [{"train_s": row["train_s"]} for row in run_ours(main, folder, flags, args.updates)]
-
-        packed = timed(f"dschat {command}", [ours], batch)
+        packed = timed(f"dschat {command}", [partial(run_ours, main, folder, flags, args.updates)], batch)
         padded = timed(
             f"Padded {command}", [partial(peers.padded_training, files, command, rows, longest, args.updates)], batch
         )
@@ -128,28 +135,26 @@ def compare_supervised(folder: Path, args: argparse.Namespace) -> bool:
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    default = ["P", "L", "M", "steps"] if ON_GPU else ["cpu", "steps"]
-    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, "steps", "counts"], default=default)
+    default = ["P", "L", "M", "G", "D", "steps"] if ON_GPU else ["cpu", "g", "d", "g-flat", "steps"]
+    parser.add_argument(
+        "--only", nargs="+", choices=[*WORKLOADS, *SHARING_WORKLOADS, "steps", "counts"], default=default
+    )
     parser.add_argument("--updates", type=int, default=3, help="Timed updates of dschat, after one of warm-up.")
     parser.add_argument("--peer_updates", type=int, default=1 if ON_GPU else 2)
     parser.add_argument("--compile", action="store_true", help="Also time dschat with --compile_layers.")
     parser.add_argument("--contenders", nargs="+", choices=["dschat", "peers"], default=["dschat", "peers"])
+    parser.add_argument("--release", type=Path, help="Also time the dschat of this other checkout.")
     parser.add_argument("--folder", type=Path, help="Keep the random models here, for a later call to use.")
     parser.add_argument("--tiny", action="store_true", help="A rehearsal at tiny sizes, whose times mean nothing.")
     args = parser.parse_args(argv)
     if "counts" in args.only:
-        for name in "PL":
-            print(
-                f"\nWorkload {name}",
-                *(f"  {what}: {value}" for what, value in count(WORKLOADS[name]).items()),
-                sep="\n",
-            )
+        for name in "PLGD":
+            counts = count(WORKLOADS[name]) if name in WORKLOADS else count_sharing(SHARING_WORKLOADS[name])
+            print(f"\nWorkload {name}", *(f"  {what}: {value}" for what, value in counts.items()), sep="\n")
         args.only.remove("counts")
     if not args.only:
         return 0
-    if ON_GPU:
-        torch.backends.cuda.enable_cudnn_sdp(False)  # for the peers too: it stalls on every new length
-        torch.cuda.set_per_process_memory_fraction(min(1.0, (CAP_GIB - 1) * GIB / torch.cuda.mem_get_info()[1]))
+    cap_memory()
     with redirect_stdout(sys.stderr):
         zero.library()  # it logs on import
     device = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads"
@@ -158,7 +163,8 @@ def main(argv: list[str] | None = None) -> int:
     for name in args.only:
         with tempfile.TemporaryDirectory() as scratch:
             folder = args.folder or Path(scratch)
-            failures += not (compare_supervised(folder, args) if name == "steps" else compare_ppo(name, folder, args))
+            compare = compare_ppo if name in WORKLOADS else compare_sharing
+            failures += not (compare_supervised(folder, args) if name == "steps" else compare(name, folder, args))
     return failures
 
 

@@ -1,9 +1,13 @@
 """Running a contender, and printing its row of a table."""
 
 import gc
+import json
+import os
+import shutil
+import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import median
@@ -19,18 +23,63 @@ from dschat.utils.runtime.run import Run
 
 ON_GPU = DEVICE.type == "cuda"
 CAP_GIB = 79
+OUT_OF_MEMORY = 77  # the exit status of a peer's process
+LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 Update = dict[str, float]
+Main = Callable[[list[str]], None]
 
 
-def run_ours(main: Callable[[list[str]], None], folder: Path, flags: str, updates: int) -> list[Update]:
+def cap_memory() -> None:
+    if ON_GPU:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # for the peers too: it stalls on every new length
+        torch.cuda.set_per_process_memory_fraction(min(1.0, (CAP_GIB - 1) * GIB / torch.cuda.mem_get_info()[1]))
+
+
+def peak_gib() -> float:
+    return (torch.cuda.max_memory_allocated() if ON_GPU else peak_host_bytes()) / GIB
+
+
+def _arguments(folder: Path, flags: str, updates: int) -> list[str]:
+    shutil.rmtree(folder / "out", ignore_errors=True)
+    flags += f" --max_steps {updates + 1} --num_warmup_steps 0 {f'--gpu_memory_gib {CAP_GIB}' * ON_GPU}"
+    return [*flags.split(), "--output_dir", str(folder / "out"), "--data_output_path", str(folder / "cache")]
+
+
+def _updates(folder: Path) -> list[Update]:
+    """An update's time is that of its phases, without any evaluation."""
+    rows = read_jsonl(folder / "out/metrics.jsonl")
+    return [{name: value for name, value in row.items() if name != "update_s"} for row in rows]
+
+
+def run_ours(main: Main, folder: Path, flags: str, updates: int) -> list[Update]:
     """Through the public entry point, with the plan's own sizes."""
-    common = (
-        f"--max_steps {updates + 1} --num_warmup_steps 0 --output_dir {folder / 'out'} "
-        f"--data_output_path {folder / 'cache'}"
-    )
     with patch.object(Run, "save_model"):  # it is not timed, and would take longer than the updates
-        main(f"{flags} {common} {f'--gpu_memory_gib {CAP_GIB}' * ON_GPU}".split())
-    return read_jsonl(folder / "out/metrics.jsonl")
+        main(_arguments(folder, flags, updates))
+    return _updates(folder)
+
+
+def run_apart(arguments: list[str], imports: Path) -> None:
+    """A Python script in a process of its own, free of what our own run has left in the environment."""
+    environment = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(imports), os.environ.get("PYTHONPATH")]))
+    status = subprocess.run([sys.executable, *arguments], env=environment, stdout=sys.__stderr__).returncode
+    if status:
+        raise torch.OutOfMemoryError if status == OUT_OF_MEMORY else RuntimeError(f"it exited with status {status}")
+
+
+def run_release(checkout: Path, main: Main, folder: Path, flags: str, updates: int) -> list[Update]:
+    """The same recipe with the same flags, from another checkout."""
+    script = checkout / "training" / main.__module__.split(".")[1] / "main.py"
+    run_apart([str(script), *_arguments(folder, flags, updates)], checkout)
+    peak = json.loads((folder / "out/run.json").read_text())["memory"]["measured_gib"]
+    return [update | {"peak_gib": peak} for update in _updates(folder)]
+
+
+def fallbacks(folder: Path) -> str:
+    summary = json.loads((folder / "out/run.json").read_text())
+    warnings = [warning for warning in summary["warnings"] if "check" in warning or "ran out" in warning]
+    planned, measured = summary["memory"]["planned_gib"], summary["memory"]["measured_gib"]
+    return f"The plan gave {planned:.1f} GiB for a peak of {measured:.1f}. Fallbacks: {' '.join(warnings) or 'none.'}"
 
 
 def timed(name: str, attempts: Iterable[Callable[[], Iterable[Update]]], sequences: int) -> dict[str, float]:
@@ -53,11 +102,11 @@ def timed(name: str, attempts: Iterable[Callable[[], Iterable[Update]]], sequenc
             break
         totals = [update["update_s"] for update in updates]
         medians = {key: median(update[key] for update in updates) for key in (*PHASES, "update_s") if key in updates[0]}
-        peak = torch.cuda.max_memory_allocated() if ON_GPU else peak_host_bytes()
+        peak = updates[-1].get("peak_gib") or peak_gib()
         settings = ", ".join(f"{key} {value}" for key, value in getattr(attempt, "keywords", {}).items())
         cells = [f"{name} {settings}".strip(), f"{median(totals):.2f} ({min(totals):.2f}-{max(totals):.2f})"]
         cells += [f"{medians[phase]:.2f}" if phase in medians else "" for phase in PHASES]
-        cells += [f"{sequences / median(totals):.2f}", f"{peak / GIB:.1f}", f"{warm_up['update_s']:.1f}"]
+        cells += [f"{sequences / median(totals):.2f}", f"{peak:.1f}", f"{warm_up['update_s']:.1f}"]
         print(f"| {' | '.join(cells)} |", flush=True)
         return medians
     print(f"| {name} | not measured: {reason} |||||||", flush=True)
@@ -73,3 +122,16 @@ def table(title: str) -> None:
 
 def ratio(name: str, theirs: dict[str, float], ours: dict[str, float], key: str = "update_s") -> str:
     return f"{theirs[key] / ours[key]:.2f}x {name}" if theirs and ours else f"not compared with {name}"
+
+
+def against_release(theirs: Update, ours: Update) -> str:
+    if not theirs or not ours:
+        return "dschat is not compared with the release."
+    parts: dict[str, Sequence[str]] = {"the whole update": ["update_s"]}
+    if "rollout_s" in ours:
+        parts |= {"scoring and training": ["score_s", "train_s"], "training": ["train_s"]}
+    ratios = [
+        f"{sum(theirs[phase] for phase in phases) / sum(ours[phase] for phase in phases):.2f}x in {name}"
+        for name, phases in parts.items()
+    ]
+    return f"Against the release, dschat is {', '.join(ratios)}."

@@ -1,0 +1,134 @@
+"""The GRPO and DPO workloads, in which answers share a prompt, and the least work that they take."""
+
+import json
+import math
+import random
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+from random_models import DTYPE, EOS, TINY, config_of, random_words, save_actor
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from dschat.utils.model.families import layers_of
+
+QWEN, SMOL = "Qwen/Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct"
+REWARD = "def reward(answers, flat):\n    return [0 if own else n for n, own in enumerate(flat)]\n"
+
+
+@dataclass(frozen=True)
+class SharingWorkload:
+    method: Literal["grpo", "dpo"]
+    model: str
+    lora_rank: int
+    prompts: int
+    answers: int  # to each prompt
+    prompt_tokens: int
+    answer_tokens: int
+    stop_chance: float = 0.0  # per token
+    flat_share: float = 0.0
+
+    @property
+    def sequences(self) -> int:
+        return self.prompts * self.answers
+
+    def is_flat(self, prompt: int) -> bool:
+        return prompt < self.flat_share * self.prompts
+
+    def shrunk(self) -> "SharingWorkload":
+        """The same code paths in a moment. Its times mean nothing."""
+        sizes = {"lora_rank": 4, "prompts": 4, "answers": 2, "prompt_tokens": 8, "answer_tokens": 6}
+        return replace(self, model=TINY + self.model, **sizes)
+
+    def flags(self, model: str, rows: str = "rows.jsonl", reward: str = "reward.py") -> str:
+        common = f"--data_path {rows} --eval_data_path {rows}.held_out.jsonl --only_optimize_lora"
+        if self.method == "dpo":
+            return f"""{common} --model_name_or_path {model} --data_split 0,1,0 --lora_dim {self.lora_rank}
+                --max_seq_len {self.prompt_tokens + self.answer_tokens} --per_device_train_batch_size {self.prompts}
+                --lora_learning_rate 1e-6"""
+        return f"""{common} --actor_model_name_or_path {model} --data_split 0,0,1 --actor_lora_dim {self.lora_rank}
+            --advantage_estimator grpo --samples_per_prompt {self.answers} --kl_ctl 0 --reward_function {reward}:reward
+            --max_prompt_seq_len {self.prompt_tokens} --max_answer_seq_len {self.answer_tokens} --save_rollouts
+            --per_device_generation_batch_size {self.prompts} --per_device_training_batch_size {self.sequences}
+            --actor_lora_learning_rate 1e-6"""
+
+
+SHARING_WORKLOADS = {
+    "G": SharingWorkload("grpo", QWEN, 32, 16, 8, 512, 2048, stop_chance=1 / 512, flat_share=0.5),
+    "D": SharingWorkload("dpo", QWEN, 32, 32, 2, 768, 256),
+    "g": SharingWorkload("grpo", SMOL, 16, 2, 8, 256, 64),
+    "d": SharingWorkload("dpo", SMOL, 16, 8, 2, 256, 64),
+    "g-flat": SharingWorkload("grpo", SMOL, 16, 4, 8, 16, 64, flat_share=0.75),
+}
+
+
+class SharingFiles(NamedTuple):
+    model: str
+    rows: str
+    reward: str
+
+
+def set_stop_chance(chance: float, model: Any) -> None:
+    """With RMS norms there is no bias to use. Feature 0 becomes a constant that outweighs all others, so that every
+    logit is near 0 but that of EOS, which alone reads it."""
+    head, final = model.get_output_embeddings().weight, model.base_model.norm.weight
+    model.get_input_embeddings().weight[:, 0], final[0], head[:, 0] = 100, len(final) ** -0.5, 0
+    head[EOS, 0] = math.log(len(head) * chance / (1 - chance))
+    for layer in layers_of(model):
+        layer.input_layernorm.weight[0] = layer.post_attention_layernorm.weight[0] = 0
+
+
+def prepare_sharing(workload: SharingWorkload, folder: Path) -> SharingFiles:
+    """The data is one update's. A model that `folder` already holds is used again."""
+    chance, words = workload.stop_chance, partial(random_words, random.Random(0))
+    edit = partial(set_stop_chance, chance) if chance else None
+    model = save_actor(folder / (workload.model + "-stopping" * bool(chance)), config_of(workload.model), edit=edit)
+
+    def row(prompt_tokens: int, answer_tokens: int, is_flat: bool) -> str:
+        answers = {side: words(answer_tokens - 1) for side in ("chosen", "rejected")}  # and an EOS
+        own = answers if workload.method == "dpo" else {"flat": is_flat}
+        return json.dumps({"prompt": words(prompt_tokens), **own}) + "\n"
+
+    rows, reward = folder / f"{workload.method}.jsonl", folder / "reward.py"
+    lengths = workload.prompt_tokens, workload.answer_tokens
+    rows.write_text("".join(row(*lengths, workload.is_flat(number)) for number in range(workload.prompts)))
+    Path(f"{rows}.held_out.jsonl").write_text(row(2, 3, False))
+    reward.write_text(REWARD)
+    return SharingFiles(model, str(rows), str(reward))
+
+
+@dataclass(frozen=True)
+class Floor:
+    products: dict[str, float]  # FLOPs by pass, with no recomputation
+    attention: dict[str, float]
+    decoding_bytes: float
+
+    def seconds(self, flops_rate: float, *passes: str) -> float:
+        return sum(self.products[name] + self.attention[name] for name in passes or self.products) / flops_rate
+
+
+def floor_of(workload: SharingWorkload, trained: list[list[int]], flat: list[list[int]]) -> Floor:
+    """From each group's answer lengths. A prompt counts once, and a flat group is not trained on."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config := config_of(workload.model))
+    matrices = [module.weight for module in layers_of(model).modules() if isinstance(module, nn.Linear)]
+    layers, head = sum(map(torch.numel, matrices)), model.get_output_embeddings().weight.numel()
+    adapters, prompt = workload.lora_rank * sum(sum(matrix.shape) for matrix in matrices), workload.prompt_tokens
+    depth = config.num_hidden_layers * config.head_dim
+
+    answers = [length for group in trained for length in group]
+    tokens = len(trained) * prompt + sum(answers)
+    pairs = len(trained) * prompt**2 / 2 + sum(length * (prompt + length / 2) for length in answers)
+    forward, per_pair = 2 * layers * tokens + 2 * head * sum(answers), 4 * depth * config.num_attention_heads
+    products, attention = {"training": 2 * forward + 6 * adapters * tokens}, {"training": 3 * per_pair * pairs}
+    if workload.method == "dpo":
+        return Floor(products | {"reference": forward}, attention | {"reference": per_pair * pairs}, 0)
+    groups = trained + flat
+    products["prefill"] = 2 * layers * prompt * len(groups)
+    attention["prefill"] = per_pair * len(groups) * prompt**2 / 2
+    cached = sum(max(group) * prompt + sum(length**2 / 2 for length in group) for group in groups)
+    elements = max(map(max, groups)) * (layers + head) + 2 * depth * config.num_key_value_heads * cached
+    return Floor(products, attention, DTYPE.itemsize * elements)
