@@ -12,6 +12,7 @@ from dschat.utils.errors import brief
 
 CUDA_SLICE_LOGITS = 2**26
 CPU_SLICE_LOGITS = 7 * 2**20  # under the 32 MiB above which glibc maps each allocation afresh
+CPU_FEW_ROWS = 100
 
 
 def slice_tokens(vocabulary: int, on_cuda: bool) -> int:
@@ -37,7 +38,7 @@ def head_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return logits if bias is None else logits.add_(bias)
     hidden, weight, bias = hidden.float(), weight.float(), None if bias is None else bias.float()
     # On CPU, oneDNN takes few rows by a wide matrix up to twice as fast as the default BLAS.
-    if hidden.is_cpu and torch.backends.mkldnn.is_available():
+    if hidden.is_cpu and len(hidden) < CPU_FEW_ROWS and torch.backends.mkldnn.is_available():
         return torch.ops.aten.linear(hidden.to_mkldnn(), weight, bias).to_dense()  # ZeRO-3 replaces F.linear
     return F.linear(hidden, weight, bias)
 
@@ -85,7 +86,11 @@ def whole_logprobs(logits: Tensor, targets: Tensor, vocabulary: int, temperature
 
 
 class SlicedLogprobs(torch.autograd.Function):
-    """Gives log-probs and, if asked, entropies. Backward computes each slice's logits again."""
+    """Gives log-probs and, if asked, entropies.
+
+    Under a frozen head, forward also finds each log-prob's slope in its hidden state, which backward only scales.
+    Otherwise, and for the entropy's gradient, backward computes each slice's logits again.
+    """
 
     @staticmethod
     def forward(
@@ -94,24 +99,34 @@ class SlicedLogprobs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         step = slice_tokens(len(weight), hidden.is_cuda)
         chosen, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
+        slopes = torch.empty_like(hidden) if ctx.needs_input_grad[:3] == (True, False, False) else None
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            logprobs = log_distribution(head_logits(hidden[rows], weight, bias), vocabulary, temperature)
+            logits = head_logits(hidden[rows], weight, bias)
+            logprobs = log_distribution(logits, vocabulary, temperature)
             chosen[rows] = logprobs.gather(1, targets[rows, None])[:, 0]
+            if with_entropy or slopes is not None:
+                probs = torch.exp(logprobs, out=logits[:, :vocabulary])
             if with_entropy:
-                entropy[rows] = -logprobs.exp().mul_(logprobs).sum(1)
+                entropy[rows] = -logprobs.mul_(probs).sum(1)
+            if slopes is not None:  # negated, to save a pass
+                probs.scatter_(1, targets[rows, None], chosen[rows, None].expm1())
+                logits[:, vocabulary:] = 0
+                torch.mm(logits.to(weight.dtype), weight, out=slopes[rows])
         # ZeRO-3 swaps a Parameter's data between forward and backward, so keep the Parameters themselves.
         ctx.head, ctx.settings = (weight, bias), (vocabulary, temperature, step)
-        ctx.save_for_backward(hidden, targets, entropy)
+        ctx.save_for_backward(hidden, targets, entropy, slopes)
         ctx.set_materialize_grads(False)
         return chosen, entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, targets, entropy = ctx.saved_tensors
+        hidden, targets, entropy, slopes = ctx.saved_tensors
         (weight, bias), (vocabulary, temperature, step) = ctx.head, ctx.settings
         by_chosen = (torch.zeros_like(entropy) if gradients[0] is None else gradients[0])[:, None] / temperature
         by_hidden = torch.empty_like(hidden)
+        if slopes is not None and gradients[1] is None:
+            return torch.mul(slopes, -by_chosen, out=by_hidden), None, None, None, None, None, None
         by_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         by_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for start in range(0, len(hidden), step):
