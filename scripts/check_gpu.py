@@ -30,14 +30,16 @@ def parts(scratch: str, tiny: bool) -> list[Part]:
     workers = min(8, (os.cpu_count() or 1) // 2) if importlib.util.find_spec("xdist") else 0
     together = ["-n", str(workers), "--dist", "loadgroup"] if workers > 1 else []
     sizes = ["--folder", scratch, *["--tiny"] * tiny]
-    ours = ["scripts/benchmark/run.py", *sizes, "--contenders", "dschat", "--updates", "2", "--only"]
+    timing = ["scripts/benchmark/run.py", "--contenders", "dschat", "--updates", "2"]
+    ours = [*timing, *sizes, "--only"]
+    once = [*timing, *sizes[2:], "--only"]  # no later part needs these models, so they do not stay on disk
     return [
         Part("kernels", 70, [*tests, *together, "-k", TWINS]),
         Part("P", 105, [*ours, "P"]),
         Part("plan", 65, ["scripts/check_plan.py", *sizes, "--only", "^Polyglot$"]),
         Part("captures", 20, [*tests, "-k", CAPTURES]),
-        Part("D", 60, [*ours, "D"]),
-        Part("G", 110, [*ours, "G"]),
+        Part("D", 60, [*once, "D"]),
+        Part("G", 110, [*once, "G"]),
         Part("L", 55, [*ours, "L"]),
         Part("M", 70, [*ours, "M"]),
         Part("peers", 75, ["scripts/benchmark/run.py", *sizes, "--contenders", "peers", "--only", "P", "L", "steps"]),

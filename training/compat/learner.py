@@ -31,7 +31,7 @@ from dschat.utils import log
 from dschat.utils.config import DEFAULT_SCORE_CLIP
 from dschat.utils.data.rows import Rows
 from dschat.utils.data.tokenizing import Encoded
-from dschat.utils.engine.passes import Runnables
+from dschat.utils.engine.passes import Runnables, run_without_gradients
 from dschat.utils.engine.trained import Outcome, Trained
 from dschat.utils.job import ranks
 from dschat.utils.overriding import overridden
@@ -95,7 +95,7 @@ class Learner(LearningState):
         return self.engine.trained
 
     def without_gradients(self, phase: str, samples: Sequence[Any], models: Runnables, work: Any) -> list[Any]:
-        return self.engine.without_gradients(phase, samples, models, work)
+        return run_without_gradients(phase, samples, list(map(len, samples)), self.engine.chunks, models, work)
 
     def score(self, samples: list[Sample]) -> None:
         with self.clock.timing("score_s"):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from dschat.utils import log
@@ -96,6 +97,7 @@ class RoundLog:
             shares = {
                 "rollout_s": metrics["rollout_s"] / len(fresh) if round in fresh else 0.0,
                 "train_s": (metrics["train_s"] + metrics["score_s"]) / len(rounds),
+                "computed": metrics.get("tokens_computed", 1) / metrics.get("tokens", 1),
             }
             losses = {name: metrics[name] or 0.0 for name in ("actor_loss", "critic_loss", "unsupervised_loss")}
             round.history.append(losses | shares)
@@ -126,7 +128,8 @@ class RoundLog:
             if spec.tuning
         )
         generating = Work(max(sums["rollout_s"], 1e-9), 2 * actor.parameters * tokens)
-        training = Work(sums["train_s"], (scoring + learning * config.ppo_epochs) * tokens)
+        computed = tokens * fmean(update.get("computed", 1) for update in round.history)
+        training = Work(sums["train_s"], (scoring + learning * config.ppo_epochs) * computed)
         longest = max(len(sample.answer) for sample in samples)
         log.say_to_scripts(
             f"Epoch: {epoch} | Step: {step} | PPO Epoch: {config.ppo_epochs} | Actor Loss: {actor_loss} | "
