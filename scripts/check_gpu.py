@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-TWINS = "kernel or graphs or flash or logits or unfusing"
+TWINS = "kernel or graphs or flash or logits or unfusing or shards"
 CAPTURES = "thousand_captures"
 
 
@@ -42,6 +42,7 @@ def parts(scratch: str, tiny: bool) -> list[Part]:
         Part("G", 110, [*once, "G"]),
         Part("L", 55, [*ours, "L"]),
         Part("M", 70, [*ours, "M"]),
+        Part("shards", 20, [*once, "shards"]),
         Part("peers", 75, ["scripts/benchmark/run.py", *sizes, "--contenders", "peers", "--only", "P", "L", "steps"]),
         Part("tests", 60, [*tests, *together, "-k", f"not ({TWINS} or {CAPTURES})"]),
     ]

@@ -47,7 +47,7 @@ def header(plan: Plan) -> str:
 
 def _launcher_row(launcher: Path, plan: Plan) -> str:
     workload, chunks = plan.estimator.workload, plan.chunks
-    waves = f"{chunks.rollout_rows}{'' if chunks.gather_actor else ', lockstep'}" if workload.rollouts else ""
+    way = "" if chunks.gather_actor else ", on shards" if chunks.on_shards else ", gathering"
     cells = [
         f"[{'/'.join(launcher.parts[-3:])}](../{launcher.relative_to(ROOT)})",
         plan.estimator.config.command,
@@ -58,7 +58,8 @@ def _launcher_row(launcher: Path, plan: Plan) -> str:
         f"{plan.host_peak / GIB:.0f}",
         chunks.micro_batch_tokens,
         sum(chunks.recompute_layers.values()),
-        waves,
+        f"{chunks.rollout_rows}{way}" if workload.rollouts else "",
+        chunks.cache_tokens or "",
     ]
     return f"| {' | '.join(map(str, cells))} |"
 
@@ -66,8 +67,9 @@ def _launcher_row(launcher: Path, plan: Plan) -> str:
 def main() -> None:
     (ROOT / "docs/flags.md").write_text(flag_reference())
     rows = [
-        "| Launcher | Step | Training | Tokens | Batch | GPU GiB | Host GiB | Micro-batch | Recomputed | Wave |",
-        "|---" * 10 + "|",
+        "| Launcher | Step | Training | Tokens | Batch | GPU GiB | Host GiB | Micro-batch | Recomputed | Slots | "
+        "Cache |",
+        "|---" * 11 + "|",
     ]
     for launcher in sorted(tuned_launchers(), key=lambda path: path.parts[-3:]):
         plan = plan_for(plan_arguments(launcher))

@@ -1,5 +1,6 @@
 """The Triton kernels against their plain twins. As a script, under the interpreter or compiling for real cards."""
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from dschat.utils.model.checks import check_rotary
 from dschat.utils.model.families import family_of
 from dschat.utils.model.rotary import rotate
 from dschat.utils.packing import Pack
-from dschat.utils.rollout.kv_cache import plain_decode_attention
+from dschat.utils.rollout.paged_cache import attend_pages
 from dschat.utils.rollout.sampler import Sampling
 
 # Heads, KV heads, head width and window: Polyglot, StarCoder, StarCoder2, and a width that is no power of two.
@@ -26,19 +27,33 @@ ROTARY_SHAPES = [(16, 16, 256, 64), (3, 3, 80, 20), (36, 4, 128, 128), (64, 8, 1
 
 
 def compare(heads, kv_heads, dim, window, splits, dtype, device):
+    """The kernel and its twin, on shuffled pages of which two rows share one, against attention written out."""
     from dschat.utils.model.kernels.decode_kernel import decode_attention
 
     torch.manual_seed(0)
-    position, like = torch.tensor([0, 1, 70, 199], device=device), {"dtype": dtype, "device": device}
+    positions, like = [0, 1, 70, 199], {"dtype": dtype, "device": device}
     query, key, value = torch.randn(4, heads + 2 * kv_heads, dim, **like).split([heads, kv_heads, kv_heads], 1)
-    plain = torch.randn(2, 4, kv_heads, 200, dim, **like)
-    unwritten = (torch.arange(200, device=device) >= position[:, None])[:, None, :, None]
-    caches = plain.masked_fill(unwritten, torch.nan)
-    found = decode_attention(query, key, value, *caches, position, dim**-0.5, window, splits)
-    wanted = plain_decode_attention(Heads(None, query, key, value, dim**-0.5, window, 0.0), *plain, position, 200)
+    table, wanted = torch.randperm(28).view(4, 7), []
+    table[3, 0] = table[2, 0]
+    pages = torch.full((2, 28, kv_heads, 32, dim), torch.nan, **like)
+    for row, position in enumerate(positions):
+        for at in range(position):
+            pages[:, int(table[row, at // 32]), :, at % 32].normal_()
+    after = pages.clone()
+    for row, position in enumerate(positions):
+        after[:, int(table[row, position // 32]), :, position % 32] = torch.stack([key[row], value[row]])
+        seen = after[:, table[row].tolist()].transpose(1, 2).flatten(2, 3)[:, :, : position + 1][:, :, -window:]
+        keys, values = seen.float().repeat_interleave(heads // kv_heads, 1)
+        wanted.append(((query[row, :, None].float() @ keys.mT * dim**-0.5).softmax(2) @ values)[:, 0])
+
+    position, table, twin = torch.tensor(positions, device=device), table.int().to(device), pages.nan_to_num()
     tolerance = 1e-4 if dtype == torch.float32 else 3e-2
-    torch.testing.assert_close(found, wanted, atol=tolerance, rtol=tolerance)
-    torch.testing.assert_close(caches[:, range(4), :, position], plain[:, range(4), :, position])
+    for found, stored in (
+        (decode_attention(query, key, value, *pages, position, dim**-0.5, window, splits, table), pages),
+        (attend_pages(Heads(None, query, key, value, dim**-0.5, window, 0.0), *twin, position, table, 200), twin),
+    ):
+        torch.testing.assert_close(found.float(), torch.stack(wanted), atol=tolerance, rtol=tolerance)
+        assert torch.equal(stored.nan_to_num(), after.nan_to_num())
 
 
 def compare_rotary(heads, kv_heads, dim, turned, dtype, device):
@@ -100,14 +115,16 @@ def compile_for_cards():
         compiled.clear()
         for (heads, kv_heads, dim, window), splits in ((SHAPES[0], 1), (SHAPES[1], 4)):
             new = torch.empty(4, heads + 2 * kv_heads, dim).bfloat16().split([heads, kv_heads, kv_heads], 1)
-            caches = torch.empty(2, 4, kv_heads, 200, dim).bfloat16()
-            decode_attention(*new, *caches, torch.zeros(4).long(), 0.1, window, splits)
+            caches = torch.empty(2, 4, kv_heads, 32, dim).bfloat16()
+            decode_attention(*new, *caches, torch.zeros(4).long(), 0.1, window, splits, torch.zeros(4, 7).int())
         for heads, kv_heads, dim, turned in ROTARY_SHAPES[::2]:
             new = torch.empty(4, heads + kv_heads, dim).bfloat16().split([heads, kv_heads], 1)
             turn(*new, *torch.empty(2, 4, turned).bfloat16(), 1.0)
         assert len(compiled) == 5
         for kernel in compiled:
             assert "tt.divisibility" in kernel.asm["ttir"] and kernel.metadata.shared <= shared_bytes
+            if kernel.name == "_attend":  # the next keys and values are fetched while these are used
+                assert len(re.findall(r"async_copy_global_to_local.*bf16", kernel.asm["ttgir"])) >= 4
             with tempfile.NamedTemporaryFile() as binary:
                 binary.write(kernel.asm["cubin"]), binary.flush()
                 usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
@@ -118,12 +135,13 @@ def broken_kernels():
     """Wrong versions of the decode kernel, each made from the right one by changing what it is told."""
     from dschat.utils.model.kernels.decode_kernel import decode_attention
 
-    def wrong(times=1, last=None, only_at=None, stores=True):
-        def kernel(query, key, value, keys, values, position, scale, window=0, splits=None):
+    def wrong(times=1, last=None, only_at=None, stores=True, reads_table=True):
+        def kernel(query, key, value, keys, values, position, scale, window=0, splits=None, table=None):
             if only_at in (None, splits):
                 scale, window = scale * times, last or window
                 keys, values = (keys, values) if stores else (keys.clone(), values.clone())
-            return decode_attention(query, key, value, keys, values, position, scale, window, splits)
+                table = table if reads_table else table.sort().values
+            return decode_attention(query, key, value, keys, values, position, scale, window, splits, table)
 
         return kernel
 
@@ -134,6 +152,7 @@ def broken_kernels():
         "only the last 32 keys": wrong(last=32),
         "only the last 32 keys, with one split": wrong(last=32, only_at=1),
         "only the last 512 keys, with 16 splits": wrong(last=512, only_at=16),
+        "pages in the pool's order": wrong(reads_table=False),
         "no store": wrong(stores=False),
     }
 

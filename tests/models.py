@@ -13,7 +13,11 @@ from dschat.utils.model.spec import ModelSpec, Tuning
 from dschat.utils.packing import Chunks
 from dschat.utils.rollout.decode_check import check_decoding
 from dschat.utils.rollout.decoder import Decoder
+from dschat.utils.rollout.episodes import Episode
+from dschat.utils.rollout.looks import Rollout
+from dschat.utils.rollout.paged_cache import PagedCache, attention_layers
 from dschat.utils.rollout.sampler import Request, Sampling
+from dschat.utils.rollout.scheduler import PAGE_TOKENS
 
 
 class Operations(TorchDispatchMode):
@@ -54,6 +58,16 @@ def texts(lengths, seed=0):
 def answer(model, prompts, sampling, **chunks):
     requests = [Request(prompt, index) for index, prompt in enumerate(prompts)]
     return Decoder(model, Chunks(**chunks), model.device).generate(requests, sampling)
+
+
+def loaded_slots(model, prompts, sampling, device):
+    """Prefilled, and ready for the first steps."""
+    episodes = [Episode(Request(prompt, 0), sampling) for prompt in prompts]
+    cache = PagedCache(model, attention_layers(model, device), PAGE_TOKENS, device)
+    rollout = Rollout(cache, episodes, sampling, Chunks())
+    rollout.refill()
+    rollout.slots.load(rollout.scheduler.reserve(4), [episode.next_uniforms(4) for episode in episodes])
+    return rollout.slots
 
 
 def plain_logprobs(model, text, start=1):

@@ -19,15 +19,8 @@ from dschat.utils.job import ranks
 from dschat.utils.memory import plan
 
 
-def force_lockstep():
-    choose = plan._Chooser.choose
-
-    def in_lockstep(self, earlier):
-        chunks = choose(self, earlier)
-        chunks.gather_actor, chunks.prefill_tokens = False, 20
-        return chunks
-
-    return patch.object(plan._Chooser, "choose", in_lockstep)
+def gather_each_token():
+    return patch.object(plan._Chooser, "_saves_traffic", lambda *_: False)
 
 
 def poison_second_gradient():

@@ -3,6 +3,7 @@
 import gc
 import shutil
 import weakref
+from concurrent.futures import Future
 
 import kernel_cases
 import models
@@ -19,9 +20,10 @@ from dschat.utils.model.families import family_of
 from dschat.utils.model.fusing import fused
 from dschat.utils.model.packed import Paths
 from dschat.utils.model.probes import failure_of
-from dschat.utils.packing import Pack
+from dschat.utils.packing import Chunks, Pack
 from dschat.utils.rollout import graphs
-from dschat.utils.rollout.sampler import Sampling
+from dschat.utils.rollout.decoder import Decoder
+from dschat.utils.rollout.sampler import Request, Sampling
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
@@ -62,23 +64,36 @@ def test_rotary_kernel(shape, dtype):
     kernel_cases.compare_rotary(*shape, dtype, CUDA)
 
 
-def assert_decodes_like_the_plain_forward(model, rows, tokens):
+def assert_decodes_like_the_plain_forward(model, rows, tokens, **chunks):
     prompts = models.texts([1 + row % 40 for row in range(rows)])
-    answers = models.answer(
-        model, prompts, Sampling(tokens, tuple(range(16))), rollout_rows=rows, join_projections=True
-    )
+    chunks = {"rollout_rows": rows, "join_projections": True} | chunks
+    answers = models.answer(model, prompts, Sampling(tokens, tuple(range(16))), **chunks)
     assert len({len(answer.tokens) for answer in answers}) > 1
     for prompt, answer in list(zip(prompts, answers, strict=True))[:: rows // 5]:
         wanted = models.plain_logprobs(model.model, prompt + answer.tokens, len(prompt)).detach().cpu()
         assert (torch.from_numpy(answer.logprobs) - wanted).abs().mean() < 0.05
 
 
-def test_graphs_decode_what_the_plain_forward_gives_while_rows_finish(model):
-    assert_decodes_like_the_plain_forward(model, rows=160 if IS_REAL else 66, tokens=128 if IS_REAL else 80)
+def test_graphs_decode_what_the_plain_forward_gives_while_rows_come_and_go(model):
+    rows, tokens = (160, 128) if IS_REAL else (20, 40)
+    assert_decodes_like_the_plain_forward(model, rows, tokens, rollout_rows=rows // 2, cache_tokens=rows * 24)
+
+
+def test_graphs_go_on_from_a_rows_pages_after_flash_attention_has_added_a_reply(model):
+    prompts, more, reply = models.texts((3, 70)), models.texts([35])[0], Future()
+    reply.set_result(more)
+    requests, sampling = [Request(prompt, 0) for prompt in prompts], Sampling(80, tuple(range(100)))
+    episodes = Decoder(model, Chunks(), CUDA).converse(requests, sampling, lambda *_: reply)
+    for text, turns in zip(prompts, episodes, strict=True):
+        assert len(turns) > 1
+        for turn in turns:
+            wanted = models.plain_logprobs(model.model, text + turn.tokens, len(text)).detach().cpu()
+            assert (torch.from_numpy(turn.logprobs) - wanted).abs().mean() < 0.08
+            text += turn.tokens + more
 
 
 def test_graphs_replay_torchs_attention_where_triton_cannot_compile(tmp_path, monkeypatch):
-    def no_compiler(*_):
+    def no_compiler(*_, **__):
         raise RuntimeError("Failed to find C compiler.")
 
     monkeypatch.setattr("dschat.utils.model.kernels.decode_kernel.decode_attention", no_compiler)
@@ -195,6 +210,12 @@ def test_step_3_takes_every_fast_path_and_frees_its_engines(tmp_path, on_card, f
     assert not [warning for warning in log.warnings if "check" in warning or "skipped" in warning]
     gc.collect(), gc.collect()
     assert not trained
+
+
+def test_decoding_on_the_shards_samples_what_training_scores(tmp_path, on_card, capsys):
+    tiny.run("rlhf", **on_card, actor_zero_stage=3, gather_actor="no", rollout_batch_size=3, output_dir=tmp_path)
+    assert "decodes on its shards" in capsys.readouterr().out and not [own for own in log.warnings if "check" in own]
+    assert max(tiny.metrics(tmp_path, "logprob_gap")) < 0.05
 
 
 @pytest.mark.parametrize("flags", [{}, stages(3, offload=True)], ids=str)

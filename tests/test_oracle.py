@@ -55,7 +55,7 @@ NOT_IN_THE_MATHS = """
     model_name_or_path actor_model_name_or_path tokenizer_name_or_path critic_tokenizer_name_or_path reward_label
     trust_remote_code actor_dropout critic_dropout load_in_4bit dtype grad_accum_dtype
     zero_stage actor_zero_stage critic_zero_stage offload offload_reference_model offload_reward_model compile_layers
-    micro_batch_tokens recompute_layers rollout_batch_size gpu_memory_gib host_memory_gib skip_memory_check
+    micro_batch_tokens recompute_layers rollout_batch_size gather_actor gpu_memory_gib host_memory_gib skip_memory_check
     output_dir save_format save_steps save_total_limit resume max_runtime stall_timeout reward_timeout enable_ema
     per_device_eval_batch_size eval_interval eval_iters eval_steps eval_prompts save_rollouts print_loss print_answers
     print_answers_interval enable_tensorboard tensorboard_path enable_wandb local_rank deepspeed deepspeed_config

@@ -19,10 +19,12 @@ from dschat.utils.engine.trained import Trained
 from dschat.utils.memory.estimate import Estimator
 from dschat.utils.model import flash_check
 from dschat.utils.model.checks import check_training_paths
+from dschat.utils.packing import Chunks
 from dschat.utils.rollout.decode_check import check_decoding
+from dschat.utils.rollout.decoder import Decoder
 from dschat.utils.rollout.graphs import run_and_capture
 from dschat.utils.rollout.sampler import Request, Sampling
-from dschat.utils.rollout.wave import Wave
+from dschat.utils.rollout.slots import Slots
 
 pytestmark = pytest.mark.pretend
 CUDA = torch.device("cuda")
@@ -66,17 +68,43 @@ def test_it_refuses_what_a_card_refuses():
 @torch.no_grad()
 def test_a_decode_step_runs_the_kernels_and_never_waits_for_the_card(tmp_path, family):
     folder = tiny.language_model(tmp_path, family, num_attention_heads=2, pad_token_id=1)
-    model, requests = models.load(folder, torch.bfloat16, CUDA), [Request(text, 0) for text in models.texts((3, 9))]
-    wave = Wave(model, requests, Sampling(33, (), top_k=9, top_p=0.9), CUDA)
-    wave.prefill(100, agree=int)
+    model, sampling = models.load(folder, torch.bfloat16, CUDA), Sampling(33, (), top_k=9, top_p=0.9)
+    slots = models.loaded_slots(model, models.texts((3, 9)), sampling, CUDA)
     card.counts.clear(), card.syncs.clear()
-    wave.step()
+    slots.step(2)
     assert card.counts == Counter({"decode kernel": 2, "rotary kernel": 2 * model.paths.rotary_kernel})
     assert not card.syncs
-    wave.steps_done = 1
-    wave.decode(int, use_graph=True)
-    # One wait before the capture, two at each look for finished rows, and two for the results.
-    assert (card.counts["captures"], card.counts["replays"], card.syncs.total()) == (1, 31, 1 + 2 * 2 + 2), card.syncs
+
+
+def test_refill_needs_no_new_capture_and_only_a_look_waits_for_the_card(small):
+    model, requests = models.load(small[0], torch.bfloat16, CUDA), [Request([5, 6], index) for index in range(40)]
+    decoder = Decoder(model, Chunks(rollout_rows=4, prefill_tokens=1), CUDA)
+    card.counts.clear(), card.syncs.clear()
+    answers = decoder.generate(requests, Sampling(24, tuple(range(30))))
+    assert len({len(answer.tokens) for answer in answers}) > 8 and card.counts["flash"] > 8
+    assert (card.counts["captures"], card.counts["replays"]) == (1, decoder.steps - 1)
+    assert card.syncs.total() <= 1 + 2 * (decoder.steps // 8 + 1), card.syncs  # one for the capture, and two a look
+
+
+def test_the_last_rows_of_a_rollout_replay_a_smaller_graph(small, monkeypatch):
+    model, step, counts = models.load(small[0], torch.bfloat16, CUDA), Slots.step, set()
+    monkeypatch.setattr(Slots, "step", lambda slots, count, **own: counts.add(count) or step(slots, count, **own))
+    models.answer(model, [[5]] * 64, Sampling(128, tuple(range(20))), rollout_rows=64)
+    assert counts == {64, 32, 16}
+
+
+def test_a_step_on_the_shards_never_waits_for_the_card(flags_for, monkeypatch, capsys):
+    step, waits = Slots.step, []
+
+    def counted(slots, count):
+        before = card.syncs.total()
+        step(slots, count)
+        waits.append(card.syncs.total() - before)
+
+    monkeypatch.setattr(Slots, "step", counted)
+    tiny.run("rlhf", **flags_for("rlhf"), actor_zero_stage=3, gather_actor="no", actor_lora_dim=2)
+    assert "decodes on its shards" in capsys.readouterr().out
+    assert waits == [0] * 4 and not [warning for warning in log.warnings if "its check" in warning]
 
 
 @pytest.mark.parametrize(
@@ -221,6 +249,7 @@ def test_two_ranks_train_like_one_each_on_its_own_card(tmp_path, flags_for, func
         for stage, offload in ((0, False), (1, False), (1, True), (2, False), (2, True), (3, True))
     }
     cases["rlhf"] = ("rlhf", rlhf | halves | {"actor_zero_stage": 3, "critic_zero_stage": 2, "save_steps": 1})
+    cases["shards"] = ("rlhf", cases["rlhf"][1] | {"gather_actor": "no", "offload": True, "save_steps": None})
     listed = {
         name: {"command": command, "argv": tiny.argv(**flags, output_dir=tmp_path / name)}
         for name, (command, flags) in cases.items()

@@ -107,12 +107,13 @@ def two_ranks(tmp_path_factory, store, flags_for, common):
 
     sharded = flags_for("rlhf", 3, 4, 2)
     greedy = sharded | {"greedy": True, "save_rollouts": True, "rollout_batch_size": 3, "max_steps": 2}
-    cases |= {"gathered": ("rlhf", greedy), "lockstep": ("rlhf", greedy, "force_lockstep")}
+    apart = greedy | {"gather_actor": "no", "rollout_batch_size": 1}
+    cases |= {"gathered": ("rlhf", greedy), "lockstep": ("rlhf", apart, "gather_each_token"), "shards": ("rlhf", apart)}
     bloom = greedy | {
         "actor_model_name_or_path": tiny.language_model(store / "bloom", "bloom", num_hidden_layers=1),
         "max_steps": 1,
     }
-    cases |= {"bloom-gathered": ("rlhf", bloom), "bloom-lockstep": ("rlhf", bloom, "force_lockstep")}
+    cases |= {"bloom-gathered": ("rlhf", bloom), "bloom-lockstep": ("rlhf", bloom | {"gather_actor": "no"})}
     for length in (8, 64):
         fixed = {"max_answer_seq_len": length, "eos_token": "~", "micro_batch_tokens": 9999, "max_steps": 1}
         cases[f"length{length}"] = ("rlhf", sharded | fixed)
@@ -256,16 +257,17 @@ def test_zero3_on_one_rank_unfuses_its_own_shard_exactly(assert_like_one_rank, t
     assert_like_one_rank(two_ranks[0] / "rlhf-zero0-4", "rlhf", flags_for("rlhf", 3, 4, 1))
 
 
-def test_gathers_do_not_grow_with_the_answer_and_lockstep_gives_the_same_tokens(two_ranks):
+def test_gathers_do_not_grow_with_the_answer_and_an_actor_that_stays_sharded_gives_the_same_tokens(two_ranks):
     folder, results, out = two_ranks
     assert tiny.metrics(folder / "length64", "answer_len")[0] > 40
     assert results["length8"]["gathers"] == results["length64"]["gathers"] > 0
-    assert results["lockstep"]["gathers"] > results["gathered"]["gathers"] and "ranks decode in lockstep" in out
-    for family in ("", "bloom-"):
-        gathered, lockstep = (
-            tiny.read_jsonl(folder / f"{family}{name}/rollouts.jsonl") for name in ("gathered", "lockstep")
-        )
-        assert [row["answer"] for row in gathered] == [row["answer"] for row in lockstep]
+    assert results["lockstep"]["gathers"] > results["gathered"]["gathers"] and "each layer for each token" in out
+    assert "decodes on its shards" in out and "on the shards failed" not in out
+    for names in (("gathered", "lockstep", "shards"), ("bloom-gathered", "bloom-lockstep")):
+        answers = [[row["answer"] for row in tiny.read_jsonl(folder / name / "rollouts.jsonl")] for name in names]
+        assert answers[1:] == answers[:-1]
+    steps = [tiny.metrics(folder / name, "decode_steps")[0] for name in ("gathered", "shards")]
+    assert 8 <= steps[0] <= 16 < steps[1] <= 32  # 4 rows of up to 8 tokens, on 3 slots and on 1
 
 
 @pytest.mark.parametrize("name", RESUMED)

@@ -4,14 +4,12 @@ import tiny
 import torch
 from models import Operations
 
-from dschat.utils import log
 from dschat.utils.model.fusing import fused
 from dschat.utils.model.lora import lora_layers, weight_update
 from dschat.utils.packing import Chunks
 from dschat.utils.rollout.decoder import Decoder
 from dschat.utils.rollout.joining import joined_projections
 from dschat.utils.rollout.sampler import Request, Sampling
-from dschat.utils.rollout.wave import Wave
 
 PROMPTS = models.texts((1, 13, 4, 9, 9))
 
@@ -37,7 +35,7 @@ def test_greedy_rollouts_equal_generate_before_and_after_adapters_move(tmp_path,
         models.move_adapters(model)
 
 
-def test_samples_depend_on_neither_waves_nor_the_path(actor):
+def test_samples_depend_on_neither_the_chunks_nor_the_path(actor):
     model, sampling = models.load(actor), Sampling(12, (0,), seed=3, top_k=50, top_p=0.95)
     wanted = [answer.tokens for answer in models.answer(model, PROMPTS, sampling)]
     assert len({len(tokens) for tokens in wanted}) > 1
@@ -54,7 +52,7 @@ def test_several_samples_prefill_their_prompt_once(actor):
     alone = [answer.tokens for answer in Decoder(model, Chunks(rollout_rows=1), tiny.CPU).generate(requests, sampling)]
     model.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
     assert [answer.tokens for answer in Decoder(model, Chunks(), tiny.CPU).generate(requests, sampling)] == alone
-    assert seen[0] == 1 + 13 + 4 and len(set(map(tuple, alone))) == 12
+    assert seen[1] == 12 + 3 and len(set(map(tuple, alone))) == 12
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "starcoder2"])
@@ -68,7 +66,7 @@ def test_a_dozen_rows_prefill_their_system_prompt_once_and_decode_as_the_plain_f
     prompts = [PROMPTS[1] + [own] * (1 + own % 3) for own in range(12)]
     model.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
     answers = models.answer(model, prompts, Sampling(5, ()))
-    assert seen[:2] == [13 + 24, 12]
+    assert seen[1:3] == [13 + 12, 12]
     for prompt, answer in zip(prompts, answers, strict=True):
         plain = models.plain_logprobs(model.model, prompt + answer.tokens, len(prompt))
         torch.testing.assert_close(torch.from_numpy(answer.logprobs), plain.detach(), atol=1e-4, rtol=1e-4)
@@ -96,25 +94,25 @@ def test_decode_step_reads_nothing_on_the_host(tmp_path, family):
         models.load(tiny.language_model(tmp_path, family, pad_token_id=1), lora_dim=2).to("meta"),
         torch.device("meta"),
     )
-    wave = Wave(model, [Request(prompt, 0) for prompt in PROMPTS], Sampling(4, (0, 5), top_k=9, top_p=0.9), meta)
-    wave.prefill(100, agree=int)
+    slots = models.loaded_slots(model, PROMPTS, Sampling(4, (0, 5), top_k=9, top_p=0.9), meta)
     with Operations() as operations:
-        wave.step()
+        slots.step(5)
     assert "searchsorted" in operations.names
     assert not {"_local_scalar_dense", "nonzero", "lift_fresh"} & set(operations.names)
 
 
 @torch.no_grad()
-def test_joining_saves_two_products_a_layer_and_finished_rows_read_no_cache(tmp_path):
+def test_joining_saves_two_products_a_layer_and_finished_rows_touch_only_the_scratch_page(tmp_path):
     model = models.load(tiny.language_model(tmp_path, "llama"))
-    wave = Wave(model, [Request(prompt, 0) for prompt in PROMPTS], Sampling(4, tuple(range(304))), tiny.CPU)
-    wave.prefill(100, agree=int)
+    slots = models.loaded_slots(model, PROMPTS, Sampling(4, tuple(range(304))), tiny.CPU)
     with Operations() as apart:
-        wave.step()
+        slots.step(5)
+    keys = next(iter(slots.cache.stored.values()))[0]
+    before = keys.clone()
     with joined_projections(model), Operations() as joined:
-        wave.step()
+        slots.step(5)
     assert apart.names.count("mm") - joined.names.count("mm") == 4
-    assert wave.position.tolist() == [0] * 5
+    assert torch.equal(keys[1:], before[1:]) and not torch.equal(keys[0], before[0])
 
 
 def frozen_bits(model):
@@ -169,17 +167,3 @@ def test_matrices_past_the_budget_stay_unfused_and_decode_the_same(actor, capsys
     wanted = [answer.tokens for answer in models.answer(model, PROMPTS, sampling)]
     assert [answer.tokens for answer in models.answer(model, PROMPTS, sampling, fuse_bytes=9000)] == wanted
     assert "decode unfused" in capsys.readouterr().out
-
-
-def test_a_wave_that_runs_out_of_memory_is_halved_and_gives_the_same(actor, monkeypatch):
-    model, sampling, step = models.load(actor), Sampling(8, (0,)), Wave.step
-    wanted = [answer.tokens for answer in models.answer(model, PROMPTS, sampling)]
-
-    def cramped(wave):
-        if len(wave.requests) > 2 and wave.steps_done == 1:
-            raise torch.OutOfMemoryError
-        step(wave)
-
-    monkeypatch.setattr(Wave, "step", cramped)
-    assert [answer.tokens for answer in models.answer(model, PROMPTS, sampling)] == wanted
-    assert "--rollout_batch_size 2" in log.warnings[0]

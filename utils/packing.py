@@ -136,9 +136,11 @@ class Chunks:
     micro_batch_tokens: int = 4096  # that are computed, so a shared one counts once
     scoring_tokens: int = 4096  # in a pass with no gradients
     recompute_layers: dict[str, int] = field(default_factory=dict)  # by role
-    rollout_rows: int = 32
+    rollout_rows: int = 32  # the slots
     prefill_tokens: int = 4096
     fuse_bytes: int = 2**30  # for the elements that unfusing could not otherwise restore
     join_projections: bool = False
-    gather_actor: bool = True  # under ZeRO-3; otherwise ranks decode in lockstep
+    gather_actor: bool = True  # under ZeRO-3; otherwise all ranks take each step together
     keys_per_token: int = 3  # a tree's sequences, in full, may have this many times those tokens
+    cache_tokens: int = 0  # the most that the KV cache may grow to; 0 for every slot at its full length
+    on_shards: bool = False  # where the actor is not gathered: activations travel, and not each layer for each token

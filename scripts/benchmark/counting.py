@@ -22,10 +22,14 @@ from dschat.utils.model.lora import remove_adapters
 from dschat.utils.model.packed import LanguageModel, Paths
 from dschat.utils.model.spec import ModelSpec, Tuning
 from dschat.utils.overriding import overridden
-from dschat.utils.packing import Pack
+from dschat.utils.packing import Chunks, Pack
+from dschat.utils.rollout.episodes import Episode
 from dschat.utils.rollout.joining import joined_projections
+from dschat.utils.rollout.looks import Rollout
+from dschat.utils.rollout.paged_cache import PagedCache, attention_layers
 from dschat.utils.rollout.sampler import Request, Sampling
-from dschat.utils.rollout.wave import Wave
+from dschat.utils.rollout.scheduler import PAGE_TOKENS
+from dschat.utils.rollout.slots import Slots
 
 META = torch.device("meta")
 PRODUCTS = ("mm", "addmm", "addmm_")
@@ -97,10 +101,11 @@ def _training_pass(model: LanguageModel, workload: Workload) -> Operations:
 
 @torch.no_grad()
 def _decode_step(model: LanguageModel, workload: Workload) -> Operations:
-    wave = Wave(model, [Request([2], row) for row in range(workload.sequences)], Sampling(2, (0,)), META)
-    wave.cache.next_logits = lambda token, position, span: model.head(model.run_backbone(token, position, attend))
+    cache = PagedCache(model, attention_layers(model, META), PAGE_TOKENS, META)
+    cache.next_logits = lambda token, position, *_: model.head(model.run_backbone(token, position, attend))
+    slots = Slots(cache, Sampling(2, (0,)), workload.sequences, table_pages=1)
     with Operations() as operations:
-        wave.step()
+        slots.step(slots.count)
     return operations
 
 
@@ -127,6 +132,32 @@ def count(workload: Workload) -> dict[str, str]:
     }
 
 
+def _cache_peak(workload: SharingWorkload, chunks: Chunks, lengths: list[list[int]]) -> str:
+    """The real scheduler and cache at a card's pace. In place of the model, each row stops at its given length."""
+    model, sampling = _actor(workload.model, 0), Sampling(workload.answer_tokens, (0,))
+    episodes = {
+        Episode(Request([2 + prompt] * workload.prompt_tokens, prompt, n), sampling): length
+        for prompt, group in enumerate(lengths)
+        for n, length in enumerate(group)
+    }
+    cache = PagedCache(model, attention_layers(model, META), PAGE_TOKENS, META)
+    rollout = Rollout(cache, list(episodes), sampling, chunks)
+
+    def read(rows: int, steps: int) -> tuple[list[list[int]], list[list[float]]]:
+        running = [rollout.episodes[row] for row in rollout.scheduler.held[:rows]]
+        tokens = [[int(len(own.drawn) + n + 1 < episodes[own]) for n in range(steps)] for own in running]
+        return tokens, [[0.0] * steps] * rows
+
+    with overridden(cache, prefill=id), overridden(rollout.slots, step=id, read=read):
+        rollout.run()
+    per_token = cache.nbytes / (1 + cache.pages[0]) / PAGE_TOKENS
+    in_use, contiguous = rollout.scheduler.pools[0].size * PAGE_TOKENS, workload.prompt_tokens + workload.answer_tokens
+    return (
+        f"{cache.nbytes / 1e9:.1f}, with {in_use * per_token / 1e9:.1f} in use, over {rollout.steps_done} steps; "
+        f"every row at its longest would take {workload.sequences * contiguous * per_token / 1e9:.1f}"
+    )
+
+
 def count_sharing(workload: SharingWorkload) -> dict[str, str]:
     """One update on a card of 79 GiB, in the plan's own micro-batches. Answers that stop have lengths drawn here."""
     command, draw = "dpo" if workload.method == "dpo" else "rlhf", np.random.default_rng(0)
@@ -141,6 +172,8 @@ def count_sharing(workload: SharingWorkload) -> dict[str, str]:
         items += [texts] if workload.method == "dpo" else [[text] for text in texts]
 
     model, counts = _actor(workload.model, workload.lora_rank), {}
+    if workload.method == "grpo":
+        counts["GB of the KV cache at its peak"] = _cache_peak(workload, chunks, lengths)
     model.paths = replace(model.paths, prefix_trees=True, rotary_kernel=False)
     model.recompute(max(chunks.recompute_layers.values()))
     for name in ("training", "reference")[: 1 + (workload.method == "dpo")]:

@@ -17,6 +17,7 @@ from random_models import read_jsonl, save_rows, spread
 
 from benchmark import peers
 from benchmark.counting import count, count_sharing
+from benchmark.sharded import compare_sharded
 from benchmark.sharing import compare_sharing
 from benchmark.sharing_workloads import SHARING_WORKLOADS
 from benchmark.timing import (
@@ -135,9 +136,9 @@ def compare_supervised(folder: Path, args: argparse.Namespace) -> bool:
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    default = ["P", "L", "M", "G", "D", "steps"] if ON_GPU else ["cpu", "g", "d", "g-flat", "steps"]
+    default = ["P", "L", "M", "G", "D", "steps", "shards"] if ON_GPU else ["cpu", "g", "d", "g-flat", "steps", "shards"]
     parser.add_argument(
-        "--only", nargs="+", choices=[*WORKLOADS, *SHARING_WORKLOADS, "steps", "counts"], default=default
+        "--only", nargs="+", choices=[*WORKLOADS, *SHARING_WORKLOADS, "steps", "shards", "counts"], default=default
     )
     parser.add_argument("--updates", type=int, default=3, help="Timed updates of dschat, after one of warm-up.")
     parser.add_argument("--peer_updates", type=int, default=1 if ON_GPU else 2)
@@ -164,7 +165,8 @@ def main(argv: list[str] | None = None) -> int:
         with tempfile.TemporaryDirectory() as scratch:
             folder = args.folder or Path(scratch)
             compare = compare_ppo if name in WORKLOADS else compare_sharing
-            failures += not (compare_supervised(folder, args) if name == "steps" else compare(name, folder, args))
+            others = {"steps": compare_supervised, "shards": compare_sharded}
+            failures += not others.get(name, partial(compare, name))(folder, args)
     return failures
 
 

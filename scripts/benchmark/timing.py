@@ -39,13 +39,13 @@ def peak_gib() -> float:
     return (torch.cuda.max_memory_allocated() if ON_GPU else peak_host_bytes()) / GIB
 
 
-def _arguments(folder: Path, flags: str, updates: int) -> list[str]:
+def run_arguments(folder: Path, flags: str, updates: int) -> list[str]:
     shutil.rmtree(folder / "out", ignore_errors=True)
     flags += f" --max_steps {updates + 1} --num_warmup_steps 0 {f'--gpu_memory_gib {CAP_GIB}' * ON_GPU}"
     return [*flags.split(), "--output_dir", str(folder / "out"), "--data_output_path", str(folder / "cache")]
 
 
-def _updates(folder: Path) -> list[Update]:
+def updates_in(folder: Path) -> list[Update]:
     """An update's time is that of its phases, without any evaluation."""
     rows = read_jsonl(folder / "out/metrics.jsonl")
     return [{name: value for name, value in row.items() if name != "update_s"} for row in rows]
@@ -54,8 +54,8 @@ def _updates(folder: Path) -> list[Update]:
 def run_ours(main: Main, folder: Path, flags: str, updates: int) -> list[Update]:
     """Through the public entry point, with the plan's own sizes."""
     with patch.object(Run, "save_model"):  # it is not timed, and would take longer than the updates
-        main(_arguments(folder, flags, updates))
-    return _updates(folder)
+        main(run_arguments(folder, flags, updates))
+    return updates_in(folder)
 
 
 def run_apart(arguments: list[str], imports: Path) -> None:
@@ -70,9 +70,9 @@ def run_apart(arguments: list[str], imports: Path) -> None:
 def run_release(checkout: Path, main: Main, folder: Path, flags: str, updates: int) -> list[Update]:
     """The same recipe with the same flags, from another checkout."""
     script = checkout / "training" / main.__module__.split(".")[1] / "main.py"
-    run_apart([str(script), *_arguments(folder, flags, updates)], checkout)
+    run_apart([str(script), *run_arguments(folder, flags, updates)], checkout)
     peak = json.loads((folder / "out/run.json").read_text())["memory"]["measured_gib"]
-    return [update | {"peak_gib": peak} for update in _updates(folder)]
+    return [update | {"peak_gib": peak} for update in updates_in(folder)]
 
 
 def fallbacks(folder: Path) -> str:

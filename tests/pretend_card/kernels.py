@@ -74,11 +74,16 @@ def flash_backward(by_mixed, query, key, value, *saved, scale, **options):
     return tuple(gradients)
 
 
-def decode_attention(query, key, value, keys, values, position, scale, window=0, splits=None):
+def decode_attention(query, key, value, keys, values, position, scale, window=0, splits=None, table=None):
     assert keys.is_contiguous() and values.is_contiguous() and all(t.stride(2) == 1 for t in (query, key, value))
     card.counts["decode kernel"] += 1
-    rows, slots = (torch.arange(size, device=query.device) for size in (len(query), keys.shape[2]))
-    keys[rows, :, position], values[rows, :, position] = key, value
+    rows, page_tokens = torch.arange(len(query), device=query.device), keys.shape[2]
+    table = rows[:, None].int() if table is None else table
+    assert table.dtype == torch.int32 and (table.stride(1) == 1 or table.shape[1] == 1) and position.is_contiguous()
+    own = table[rows, position // page_tokens], slice(None), position % page_tokens
+    keys[own], values[own] = key, value
+    keys, values = (cache[table].transpose(1, 2).flatten(2, 3) for cache in (keys, values))
+    slots = torch.arange(keys.shape[2], device=query.device)
     age = position[:, None] - slots
     hidden = ((age < 0) | (age >= (window or len(slots))))[:, None, None]
     keys, values = (cache.float().masked_fill(hidden.mT, 0) for cache in (keys, values))  # the kernel never reads them

@@ -105,7 +105,10 @@ class RLHFConfig(RunConfig):
     critic_lora_learning_rate: float = flag(5e-4, "Peak rate of the critic's adapters.", at_least=0)
 
     _memory = Topic.MEMORY
-    rollout_batch_size: int | None = flag(None, "Rows that decode together. Default: planned.", at_least=1)
+    rollout_batch_size: int | None = flag(None, "The most rows that decode together. Default: planned.", at_least=1)
+    gather_actor: Literal["auto", "yes", "no"] = flag(
+        "auto", "Under ZeRO-3, whether each GPU holds the whole actor for a rollout. auto does so where it fits."
+    )
     actor_zero_stage: ZeroStage = flag(0, "ZeRO stage of the actor; at 3, of the reference too.", fixed=True)
     critic_zero_stage: ZeroStage = flag(0, "ZeRO stage of the critic; at 3, of the reward model too.", fixed=True)
     offload_reference_model: bool = flag(False, "Keep the reference's own weights in host RAM between passes.")
@@ -154,6 +157,9 @@ class RLHFConfig(RunConfig):
             "--keep_best needs evaluations to choose from: add --eval_steps.": self.keep_best and not self.eval_steps,
             f"--samples_per_prompt times --gradient_accumulation_steps may be at most {LARGEST_BATCH:,}.": (
                 self.samples_per_prompt * self.gradient_accumulation_steps > LARGEST_BATCH
+            ),
+            "--gather_actor no needs --actor_zero_stage 3: at any other stage, each GPU has the whole actor.": (
+                self.gather_actor == "no" and self.actor_zero_stage < 3
             ),
             "--save_rollouts needs --output_dir.": self.save_rollouts and not self.output_dir,
             "--stop_strings has an empty string.": "" in self.stop_strings,

@@ -85,5 +85,6 @@ class Inputs:
         if config.ppo_epochs == 1:
             items = min(items, rows)
         lengths = config.max_prompt_seq_len, config.max_answer_seq_len
-        rollouts = Rollouts(*lengths, rows, config.rollout_batch_size, config.samples_per_prompt)
+        gathers = None if config.gather_actor == "auto" else config.gather_actor == "yes"
+        rollouts = Rollouts(*lengths, rows, config.rollout_batch_size, config.samples_per_prompt, gathers)
         return Workload(models, outputs, items, config.sequence_tokens, 1, rollouts, config.enable_ema, self.notes)

@@ -106,7 +106,7 @@ def run_updates(run: Run, config: RLHFConfig, setup: Setup) -> None:
             fresh = gather_experience(setup, config, due, clock)
             schedule.add(fresh)
             logs.rollout(fresh)
-            metrics |= scorer_metrics(fresh)
+            metrics |= scorer_metrics(fresh) | {"decode_steps": models.answerer.steps}
 
         batches, rounds = schedule.take_update()
         with clock.timing("train_s"):

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from dschat.utils import log
+from dschat.utils.engine.answering import Answerer
 from dschat.utils.engine.building import Builder
 from dschat.utils.engine.ema import WeightAverage
 from dschat.utils.engine.frozen import Frozen
@@ -45,6 +46,10 @@ class Models:
     tokenizer: Tokenizer
     sampling: Sampling
     chunks: Chunks
+
+    @cached_property
+    def answerer(self) -> Answerer:
+        return Answerer(self.actor, self.chunks)
 
     @property
     def trained(self) -> list[Trained]:

@@ -1,12 +1,10 @@
 """The first stage: from prompts to answered samples, on the actor's training weights."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 from dschat.utils.data.tokenizing import Encoded
 from dschat.utils.job import ranks, watchdog
 from dschat.utils.model.files.tokenizer import decode_answer
-from dschat.utils.rollout.decoder import Decoder
 from dschat.utils.rollout.sampler import Request
 
 from .models import Models
@@ -17,10 +15,7 @@ def roll_out_groups(models: Models, prompts: Sequence[tuple[int, Encoded]], size
     """Each prompt comes with its index in the run's order. Each rank answers a share, and gets all the groups."""
     watchdog.enter("rollout")
     own = [(index, prompt, n) for index, prompt in ranks.own_share(prompts) for n in range(size)]
-    lockstep = models.actor.stage == 3 and not models.chunks.gather_actor
-    decoder = Decoder(models.actor.module, models.chunks, ranks.device(), lockstep)
-    with nullcontext() if lockstep else models.actor.whole():
-        answers = decoder.generate([Request(prompt.tokens, index, n) for index, prompt, n in own], models.sampling)
+    answers = models.answerer.answer([Request(prompt.tokens, index, n) for index, prompt, n in own], models.sampling)
     samples = []
     for (index, prompt, _), answer in zip(own, answers, strict=True):
         tokens, stop_ids = prompt.tokens + answer.tokens, models.sampling.stop_ids

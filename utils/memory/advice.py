@@ -23,10 +23,10 @@ def _placements(config: RunConfig, workload: Workload) -> list[Change]:
     def stage(least: int) -> Change:
         return {name: max(least, getattr(config, name)) for name in stages}
 
-    planned = dict.fromkeys(("micro_batch_tokens", "recompute_layers", "rollout_batch_size"))
+    planned = dict.fromkeys(("micro_batch_tokens", "recompute_layers", "rollout_batch_size")) | {"gather_actor": "auto"}
     on_gpu = dict.fromkeys(("offload", *frozen), False)
     return [
-        {name: None for name in planned if hasattr(config, name)},
+        {name: value for name, value in planned.items() if hasattr(config, name)},
         {"grad_accum_dtype": None}, {"save_format": "safetensors"}, {"dtype": "auto"},
         stage(1), stage(2), stage(3), on_gpu, on_gpu | stage(3), frozen, frozen | stage(3),
         stage(2) | {"offload": True}, stage(2) | frozen | {"offload": True}, stage(3) | frozen | {"offload": True},

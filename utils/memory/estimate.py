@@ -1,6 +1,5 @@
 """Bytes by phase and part, on each GPU and on each node, for given chunk sizes. docs/memory.md has the method."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -17,6 +16,8 @@ from dschat.utils.model.logprobs import slice_tokens
 from dschat.utils.model.lora import is_adapter
 from dschat.utils.model.spec import ModelSpec
 from dschat.utils.packing import Chunks
+from dschat.utils.rollout.looks import GROWTH
+from dschat.utils.rollout.scheduler import PAGE_TOKENS
 
 LOAD, ROLLOUT, SCORING, TRAINING, STEP, SAVE = PHASES = (
     "load",
@@ -231,19 +232,49 @@ class Estimator:
         sharded = [self.prints.get(role, self.main) for role, spec in load.models.items() if spec.zero_stage == 3]
         self._add("communication buffers", max(map(self._gathered_bytes, sharded), default=0), SCORING)
 
+    def cache_tokens(self, slots: int, prefill_tokens: int, answer_share: float = 1.0) -> int:
+        """For full slots, and for the rows that are prefilled ahead of them."""
+        rollouts = self.workload.rollouts
+        assert rollouts is not None
+        if not self.main.packs:
+            return slots * self.workload.sequence_tokens
+        ahead = min(rollouts.rows - slots, prefill_tokens // rollouts.prompt_tokens)
+        needed = rollouts.cache_tokens(slots, answer_share) + rollouts.cache_tokens(ahead, 0)
+        return max(needed, rollouts.cache_tokens(1))
+
+    def step_bytes(self, chunks: Chunks) -> float:
+        """The most that a rank receives from the others in a decode step, where the actor is not gathered."""
+        actor, ranks = self.main, self.machine.ranks
+        activations = chunks.rollout_rows * (ranks * actor.travelling * self.size + actor.vocabulary * 4)
+        return (activations if chunks.on_shards else actor.weight_bytes) * (ranks - 1) / ranks
+
+    def _cache(self, chunks: Chunks, slots: int) -> None:
+        actor, length = self.main, self.workload.sequence_tokens
+        tokens = in_window = chunks.cache_tokens or slots * length
+        if actor.packs:
+            in_window = min(tokens, int(GROWTH * (slots * (actor.window + 3 * PAGE_TOKENS) + chunks.prefill_tokens)))
+        per_layer, full_layers = actor.kv / actor.layers, actor.layers - actor.sliding_layers
+        self._add("KV cache", per_layer * (full_layers * tokens + actor.sliding_layers * in_window), ROLLOUT)
+        # torch's attention gathers a layer's pages row by row; with the kernel, a tensor is only copied as it grows.
+        has_kernel = self.machine.has_cuda and self.size < 4
+        self._add("KV cache", per_layer * (tokens / 2 if has_kernel else slots * length) * actor.packs, ROLLOUT)
+
     def _rollout(self, chunks: Chunks) -> None:
         load, actor, spec = self.workload, self.main, self.workload.main
         assert load.rollouts is not None
-        rows = math.ceil(load.rollouts.rows / math.ceil(load.rollouts.rows / chunks.rollout_rows))
+        rows = min(load.rollouts.rows, chunks.rollout_rows)
         prefill = rows * load.rollouts.prompt_tokens
-        if actor.packs:
-            prefill = min(prefill, max(chunks.prefill_tokens, load.rollouts.prompt_tokens))
-        self._add("KV cache", rows * load.sequence_tokens * actor.kv, ROLLOUT)
-        self._add("activations", max(prefill * actor.working, rows * actor.vocabulary * 24), ROLLOUT)
+        if actor.packs:  # an evicted row is prefilled with its answer so far
+            prefill = min(load.rollouts.rows * load.sequence_tokens, max(chunks.prefill_tokens, load.sequence_tokens))
+        self._cache(chunks, rows)
+        everyones = rows * self.machine.ranks * chunks.on_shards
+        self._add("activations", max(max(prefill, everyones) * actor.working, rows * actor.vocabulary * 24), ROLLOUT)
         if self.machine.has_cuda and actor.packs and chunks.gather_actor:  # it is never given back
             self._add("graph pool", rows * (actor.working + actor.vocabulary * 24), *self.phases[1:])
         if spec.zero_stage == 3:
             gathered = actor.weight_bytes if chunks.gather_actor else self._gathered_bytes(actor)
+            if chunks.on_shards:
+                gathered = (actor.parameters - actor.staying + 2 * actor.largest_tensor) * self.size
             self._add("communication buffers", gathered * (self.machine.ranks > 1 or spec.offload), ROLLOUT)
         if spec.zero_stage < 3 or chunks.gather_actor:
             slices = 3 * self.size * min(fusing.SLICE_ELEMENTS, actor.layer_parameters / fusing.MIN_SLICES)

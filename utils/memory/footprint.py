@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from dschat.utils.engine.on_shards import staying_layers
 from dschat.utils.model.attention import Heads
 from dschat.utils.model.checks import first_layers
 from dschat.utils.model.families import layers_of
@@ -51,6 +52,10 @@ class Footprint:
     frozen_shapes: Mapping[str, torch.Size] = field(default_factory=dict, compare=False)
     trains_on_trees: bool = False
     gathered_key: int = 0  # bytes in one layer's backward, for each token of a tree's whole sequences
+    window: int = 0  # of the sliding layers
+    sliding_layers: int = 0
+    staying: int = 0  # elements of the matrices that stay on their shards for decoding
+    travelling: int = 0  # elements that the ranks then put together for each row, apart from its logits
 
 
 class _AttentionStandIn(torch.autograd.Function):
@@ -125,6 +130,11 @@ def _footprint(spec: ModelSpec, dtype: torch.dtype, tokens: int, with_dropout: b
     calls = traces[1][1] if traces else []
     head = model.head if isinstance(model, LanguageModel) else None
     whole_logits = head is not None and any(getattr(config, key, None) not in (None, 1) for key in LOGIT_CHANGERS)
+    staying = staying_layers(model) if isinstance(model, LanguageModel) else []
+    outputs = [layer.out_features for layer in staying if isinstance(layer, nn.Linear) and layer is not head]
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(layers) * bool(
+        calls and calls[0].window
+    )
     return Footprint(
         parameters=_count(named.values()),
         trainable=_count(trainable),
@@ -149,4 +159,8 @@ def _footprint(spec: ModelSpec, dtype: torch.dtype, tokens: int, with_dropout: b
         frozen_shapes={name: parameter.shape for name, parameter in named.items() if not parameter.requires_grad},
         trains_on_trees=bool(calls) and not whole_logits and not (with_dropout and has_dropout(model)),
         gathered_key=_gathered_key_bytes(calls[0], on_cuda) if calls else 0,
+        window=getattr(config, "sliding_window", None) or 0,
+        sliding_layers=kinds.count("sliding_attention"),
+        staying=_count({layer.weight for layer in staying}),
+        travelling=sum(outputs) + len(layers) * (calls[0].query[0].numel() if calls else width) + 3 * width,
     )

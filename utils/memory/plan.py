@@ -21,6 +21,14 @@ BEST_TOKENS = {True: 16384, False: 2048}  # by whether there is CUDA; larger pas
 BEST_ROWS = {True: 512, False: 128}
 KEPT_SHARE = 0.1  # of the fused elements: enough for adapters a tenth of the weights' size
 MOST_FUSE_MEMORY = 0.08  # of the card
+UNFUSED_SLOWNESS, SHARDS_SLOWNESS, GATHERING_SLOWNESS = (
+    1.3,
+    5,
+    20,
+)  # guesses for a decode step, which only rank the ways
+ROLLOUT_CHUNKS = (
+    "rollout_rows", "cache_tokens", "prefill_tokens", "fuse_bytes", "join_projections", "gather_actor", "on_shards",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -130,26 +138,33 @@ class _Chooser:
         ladder = [sized(tokens, 0) for tokens in large] + [sized(large[-1], count) for count in range(1, layers + 1)]
         return self.first_fitting(ladder + [sized(tokens, layers) for tokens in counts[len(large) :]], TRAINING)
 
+    def _slots_and_pages(self, way: Chunks, most: int) -> list[Chunks]:
+        """Falling. Rows are seldom all at their longest at once, so pages go first, down to half of each answer."""
+        sizes = [(most, eighths / 8) for eighths in range(8, 4, -1)] + [(slots, 0.5) for slots in range(most, 0, -1)]
+        tokens = self.estimator.cache_tokens
+        return [replace(way, rollout_rows=n, cache_tokens=tokens(n, way.prefill_tokens, share)) for n, share in sizes]
+
+    def _slowness(self, way: Chunks) -> float:
+        """Roughly the time of a rollout of the longest answers, where 1 is that of fused decoding all at once."""
+        estimator, rollouts = self.estimator, self.workload.rollouts
+        assert rollouts is not None
+        turns = max(rollouts.rows / way.rollout_rows, estimator.cache_tokens(rollouts.rows, 0) / way.cache_tokens)
+        if way.gather_actor:
+            return math.ceil(turns) * (1 if way.fuse_bytes or not estimator.main.adapted else UNFUSED_SLOWNESS)
+        return math.ceil(turns) * (SHARDS_SLOWNESS if way.on_shards else GATHERING_SLOWNESS)
+
+    def _saves_traffic(self, way: Chunks) -> bool:
+        """Very many rows outweigh the weights. With offload and one rank, only ZeRO-3 fetches layers ahead."""
+        moved, gathering = (self.estimator.step_bytes(own) for own in (way, replace(way, on_shards=False)))
+        return moved < gathering or not (gathering or self.workload.main.offload)
+
     def rollout(self, chunks: Chunks) -> Chunks:
         rollouts = self.workload.rollouts
         assert rollouts is not None
         most = min(rollouts.rows, rollouts.rows_per_wave or BEST_ROWS[self.machine.has_cuda])
-        best = None
-        for way in self._ways_to_decode(chunks):
-            counts = [most] if rollouts.rows_per_wave else range(most, 0, -1)
-            sized = self.first_fitting([replace(way, rollout_rows=rows) for rows in counts], ROLLOUT)
-            waves = math.ceil(rollouts.rows / sized.rollout_rows)
-            # Roughly the time, in waves of fused decoding: lockstep gathers the whole model for every token.
-            cost = (
-                waves
-                * (1 if way.gather_actor else 20)
-                * (1 if way.fuse_bytes or not self.estimator.main.adapted else 1.3)
-            )
-            cost = cost if self.fits(sized, ROLLOUT) else math.inf
-            if best is None or cost < best[0] or best[0] == math.inf:
-                best = cost, replace(sized, rollout_rows=rollouts.rows_per_wave or math.ceil(rollouts.rows / waves))
-        assert best is not None
-        return best[1]
+        ways = [self.first_fitting(self._slots_and_pages(way, most), ROLLOUT) for way in self._ways_to_decode(chunks)]
+        ways = [way for way in ways if not way.on_shards or self._saves_traffic(way)]
+        return min((way for way in ways if self.fits(way, ROLLOUT)), key=self._slowness, default=ways[-1])
 
     def _ways_to_decode(self, chunks: Chunks) -> Iterator[Chunks]:
         """From the one that needs most memory."""
@@ -159,14 +174,17 @@ class _Chooser:
             chunks, fuse_bytes=int(min(max(kept, 2**20 * bool(kept)), MOST_FUSE_MEMORY * self.machine.gpu_bytes))
         )
         way.prefill_tokens = min(BEST_TOKENS[self.machine.has_cuda], 8192)
-        if self.machine.has_cuda and actor.joinable and not spec.four_bit:
-            yield replace(way, join_projections=True)
-        yield way
-        yield (way := replace(way, prefill_tokens=way.prefill_tokens // 4, fuse_bytes=way.fuse_bytes // 4))
-        yield (way := replace(way, prefill_tokens=1, fuse_bytes=0))
-        if spec.zero_stage == 3:
-            yield replace(way, prefill_tokens=2048, gather_actor=False)
-            yield replace(way, gather_actor=False)
+        rollouts = self.workload.rollouts
+        gathers = rollouts.gathers_actor if rollouts and spec.zero_stage == 3 else True
+        if gathers is not False:
+            if self.machine.has_cuda and actor.joinable and not spec.four_bit:
+                yield replace(way, join_projections=True)
+            yield way
+            yield replace(way, prefill_tokens=way.prefill_tokens // 4, fuse_bytes=way.fuse_bytes // 4)
+            yield replace(way, prefill_tokens=1, fuse_bytes=0)
+        for on_shards in (True, False)[not actor.packs :] if not gathers else ():
+            for tokens in (way.prefill_tokens, way.prefill_tokens // 4, 1):
+                yield replace(way, prefill_tokens=tokens, fuse_bytes=0, gather_actor=False, on_shards=on_shards)
 
     def choose(self, earlier: Chunks | None) -> Chunks:
         chunks = self.training(Chunks(keys_per_token=self.keys_per_token()))
@@ -179,8 +197,12 @@ class _Chooser:
             "micro_batch_tokens": self.config.micro_batch_tokens,
             "scoring_tokens": self.config.micro_batch_tokens,
             "recompute_layers": self.config.recompute_layers,
-            "rollout_rows": self.workload.rollouts and self.workload.rollouts.rows_per_wave,
         }
+        if (rollouts := self.workload.rollouts) and (
+            rollouts.gathers_actor not in (None, earlier.gather_actor)
+            or (rollouts.rows_per_wave and chunks.rollout_rows != earlier.rollout_rows)
+        ):
+            explicit |= dict.fromkeys(ROLLOUT_CHUNKS, True)
         kept = replace(
             earlier, **{name: getattr(chunks, name) for name, value in explicit.items() if value is not None}
         )

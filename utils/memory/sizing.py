@@ -1,6 +1,7 @@
 """The plan in words, and its use at the start of a real run."""
 
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from dschat.utils.memory.advice import advise
 from dschat.utils.memory.estimate import PARTS, Estimate, PhaseBytes
 from dschat.utils.memory.machine import GIB, Machine, detect
 from dschat.utils.memory.plan import Plan, make_plan
-from dschat.utils.memory.workload import Describe, Workload
+from dschat.utils.memory.workload import Describe, Rollouts, Workload
 from dschat.utils.packing import Chunks
 
 
@@ -36,6 +37,22 @@ def _table(title: str, table: PhaseBytes) -> list[str]:
     return [row(title, list(table)), *rows]
 
 
+def _rollout_lines(plan: Plan, rollouts: Rollouts) -> Iterator[str]:
+    chunks, weights = plan.chunks, plan.estimator.main.weight_bytes
+    cache = chunks.cache_tokens or chunks.rollout_rows * plan.estimator.workload.sequence_tokens
+    yield (
+        f"Rollouts: {chunks.rollout_rows} slots and a cache of up to {cache} tokens, "
+        f"prefilled {max(chunks.prefill_tokens, rollouts.prompt_tokens)} tokens at a time."
+    )
+    if not chunks.gather_actor:
+        moved = plan.estimator.step_bytes(chunks)
+        how = "decodes on its shards" if chunks.on_shards else "gathers each layer for each token"
+        yield (
+            f"The actor is not held whole: it {how}. A decode step brings each GPU up to "
+            f"{moved / GIB:.3g} GiB from the others; the weights are {weights / GIB:.3g} GiB."
+        )
+
+
 def describe_plan(plan: Plan) -> str:
     chunks, workload, main = plan.chunks, plan.estimator.workload, plan.estimator.main
     models, checkpoint = plan.estimator.disk_bytes()
@@ -49,14 +66,7 @@ def describe_plan(plan: Plan) -> str:
         f"Micro-batches: up to {chunks.micro_batch_tokens} computed tokens. Layers recomputed: {recomputed}.",
     ]
     if workload.rollouts:
-        prefill = max(chunks.prefill_tokens, workload.rollouts.prompt_tokens)
-        lines.append(f"Rollouts: waves of {chunks.rollout_rows} rows, prefilled {prefill} tokens at a time.")
-    if workload.rollouts and not chunks.gather_actor:
-        moved = main.weight_bytes / GIB
-        lines.append(
-            f"The whole actor does not fit on one GPU, so ranks decode in lockstep. Each token gathers {moved:.1f} "
-            f"GiB: {moved * workload.rollouts.answer_tokens:,.0f} GiB per wave, where a gathered actor moves it once."
-        )
+        lines += _rollout_lines(plan, workload.rollouts)
     lines.append(f"Disk: {models / GIB:.2f} GiB for the saved models, {checkpoint / GIB:.2f} GiB for each checkpoint.")
     return "\n".join([*lines, *workload.notes])
 

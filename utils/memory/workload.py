@@ -7,6 +7,7 @@ from typing import Any
 
 from dschat.utils.model.spec import ModelSpec
 from dschat.utils.prefixes import is_worth_sharing
+from dschat.utils.rollout.scheduler import PAGE_TOKENS, pages_for
 
 
 @dataclass(frozen=True)
@@ -14,8 +15,15 @@ class Rollouts:
     prompt_tokens: int
     answer_tokens: int
     rows: int  # per rank, of the rounds that decode together
-    rows_per_wave: int | None  # if the user has set it
+    rows_per_wave: int | None  # the most slots, if the user has set that
     group_size: int = 1  # answers to a prompt
+    gathers_actor: bool | None = None  # if the user has chosen
+
+    def cache_tokens(self, rows: int, answer_share: float = 1.0) -> int:
+        """In whole pages, for so many neighbours that have each come this far through the longest answer."""
+        shared = (self.prompt_tokens - 1) // PAGE_TOKENS
+        own = pages_for(self.prompt_tokens - 1 + math.ceil(answer_share * self.answer_tokens)) - shared
+        return (math.ceil(rows / self.group_size) * shared + rows * own) * PAGE_TOKENS
 
 
 @dataclass(frozen=True)

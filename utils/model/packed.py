@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from dschat.utils.model.attention import Attend, Heads, attend_each, attend_varlen, own_attention
 from dschat.utils.model.families import layers_of
-from dschat.utils.model.logprobs import SlicedLogprobs, whole_logprobs
+from dschat.utils.model.logprobs import SlicedLogprobs, head_logits, whole_logprobs
 from dschat.utils.model.rotary import own_rotary
 from dschat.utils.model.spec import ModelSpec
 from dschat.utils.model.tree_attention import attend_tree_each, attend_tree_varlen
@@ -68,6 +68,9 @@ class PackedModel(nn.Module):
     def attend(self, pack: Pack, heads: Heads) -> Tensor:
         return (attend_varlen if self.paths.packing == "varlen" else attend_each)(pack, heads)
 
+    def attend_tree(self, pack: Pack, tree: Tree, heads: Heads) -> Tensor:
+        return (attend_tree_varlen if self.paths.packing == "varlen" else attend_tree_each)(pack, tree, heads)
+
     def tree_of(self, pack: Pack) -> Tree | None:
         """None where the pack runs flat. With dropout it does, or sequences would share their masks."""
         return pack.tree if self.paths.prefix_trees and not self._is_dropping else None
@@ -76,8 +79,7 @@ class PackedModel(nn.Module):
         """The ids and positions that are computed, and the attention over them."""
         if (tree := self.tree_of(pack)) is None:
             return pack.ids, pack.positions, partial(self.attend, pack)
-        attend = attend_tree_varlen if self.paths.packing == "varlen" else attend_tree_each
-        return tree.ids, tree.positions, partial(attend, pack, tree)
+        return tree.ids, tree.positions, partial(self.attend_tree, pack, tree)
 
     def places(self, pack: Pack, tokens: Tensor) -> Tensor:
         """Where some of the pack's tokens are in its layout."""
@@ -128,6 +130,10 @@ class LanguageModel(PackedModel):
     @property
     def head(self) -> nn.Linear:
         return self.model.get_output_embeddings()
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """For decoding, with no gradients."""
+        return head_logits(hidden, self.head.weight, self.head.bias)
 
     def forward(self, work: Pack | Callable[[], Any], with_entropy: bool = False) -> Any:
         """`TokenScores` for a pack. The decoder passes a function instead, to run inside ZeRO-3's hooks."""

@@ -6,23 +6,26 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from dschat.utils import log
 from dschat.utils.model.attention import Heads
 from dschat.utils.model.families import family_of
 from dschat.utils.model.packed import GRAPHED, Decoding, LanguageModel
 from dschat.utils.model.probes import failure_of, probe_heads, probe_texts, require_close_logits, require_close_rows
+from dschat.utils.rollout import scheduler
 from dschat.utils.rollout.graphs import run_and_capture
 from dschat.utils.rollout.joining import joined_projections
-from dschat.utils.rollout.kv_cache import KVCache, plain_decode_attention
+from dschat.utils.rollout.paged_cache import PagedCache, attend_pages, attention_layers
 from dschat.utils.rollout.sampler import Sampling
+from dschat.utils.rollout.scheduler import PagedRow, PageScheduler, pages_for
 
 STEPS = 3
 DESCRIPTIONS: dict[Decoding, str] = {
     "graph": "fast path (Triton kernel, CUDA graphs)",
     "kernel": "fast path (Triton kernel, no CUDA graphs)",
     "cache_graph": "fast path (torch attention, CUDA graphs)",
-    "cache": "fast path (preallocated cache, torch attention)",
+    "cache": "fast path (paged cache, torch attention)",
     "plain": "plain path (transformers' generate, in waves)",
 }
 
@@ -33,17 +36,20 @@ def _check_variant(heads: Heads, splits: int) -> None:
 
     rows, kv_heads, dim = heads.key.shape
     block = decode_kernel.constants(heads.query.shape[1], kv_heads, dim, heads.window, splits)["BLOCK_T"]
-    capacity = max(heads.window, 2 * splits * block) + block + 7
-    position = torch.tensor([0, block + 1, capacity - 1], device=heads.key.device)
-    stored = heads.key.new_empty(2, rows, kv_heads, capacity, dim).normal_()
+    pages, device = pages_for(max(heads.window, 2 * splits * block) + block + 7), heads.key.device
+    capacity = pages * scheduler.PAGE_TOKENS
+    position = torch.tensor([0, block + 1, capacity - 3], device=device)
+    table = torch.randperm(rows * pages, generator=torch.Generator().manual_seed(0)).view(rows, pages).int().to(device)
+    stored = heads.key.new_empty(2, rows * pages, kv_heads, scheduler.PAGE_TOKENS, dim).normal_()
     plain = stored.float()
     exact = replace(heads, query=heads.query.float(), key=heads.key.float(), value=heads.value.float())
-    wanted = plain_decode_attention(exact, plain[0], plain[1], position, capacity)
+    wanted = attend_pages(exact, plain[0], plain[1], position, table, capacity)
 
-    ahead = (torch.arange(capacity, device=position.device) - position[:, None])[:, None, :, None]
+    by_row = torch.arange(capacity, device=device) - position[:, None]
+    ahead = by_row.view(rows * pages, 1, -1, 1)[table.flatten().argsort()]
     keys, values = stored.masked_fill_(ahead >= 0, torch.nan)  # a real cache holds garbage there
     found = decode_kernel.decode_attention(
-        heads.query, heads.key, heads.value, keys, values, position, heads.scale, heads.window, splits
+        heads.query, heads.key, heads.value, keys, values, position, heads.scale, heads.window, splits, table
     )
     require_close_rows(found, wanted)
     if not torch.equal(stored.float().nan_to_num(), plain.masked_fill(ahead > 0, 0)):
@@ -51,7 +57,7 @@ def _check_variant(heads: Heads, splits: int) -> None:
 
 
 def _check_kernel(model: LanguageModel) -> None:
-    """Attention's own outputs, from each kernel that a run can compile: waves come in any size as rows finish."""
+    """Attention's own outputs, from each kernel that a run can compile: any number of rows may decode together."""
     from dschat.utils.model.kernels import decode_kernel
 
     calls = probe_heads(model, 3)
@@ -65,6 +71,21 @@ def _check_kernel(model: LanguageModel) -> None:
             _check_variant(heads, splits)
 
 
+def _prefilled(model: LanguageModel, texts: list[list[int]]) -> tuple[PagedCache, dict[int, torch.Tensor]]:
+    """A cache with all but the last steps of each text, and its page tables."""
+    cache = PagedCache(model, attention_layers(model, model.device), scheduler.PAGE_TOKENS, model.device)
+    rows = [PagedRow(text[: 1 - STEPS], limit=len(text) + 1) for text in texts]
+    pages = PageScheduler(rows, len(rows), 0, cache.pages)
+    due, tables = pages.admit(0), {}
+    pages.reserve(STEPS)
+    for window, pool in pages.pools.items():
+        cache.grow(window, pool.size)
+        own = [torch.tensor(row.tables[window], dtype=torch.int32, device=model.device) for row in rows]
+        tables[window] = pad_sequence(own, batch_first=True)
+    cache.prefill(due)
+    return cache, tables
+
+
 def _check(model: LanguageModel, sampling: Sampling) -> None:
     """Prefill and a few steps, against the logits of the model's own forward."""
     if model.paths.decoding == "kernel":
@@ -72,15 +93,13 @@ def _check(model: LanguageModel, sampling: Sampling) -> None:
     texts, device, use_graph = probe_texts(model), model.device, model.paths.decoding in GRAPHED.values()
     rows = [torch.tensor([text], device=device) for text in texts]
     plain = [model.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits for ids in rows]
-    capacity = max(map(len, texts))
-    cache = KVCache(model, len(texts), capacity)
-    cache.prefill([text[:-STEPS] for text in texts], [[row] for row in range(len(texts))], device)
+    cache, tables = _prefilled(model, texts)
     position = torch.tensor([len(text) - STEPS for text in texts], device=device)
     token, uniform = torch.zeros_like(position), torch.zeros(len(texts), 1, device=device)
     logits = torch.empty(len(texts), plain[0].shape[-1], device=device)
 
     def step() -> None:
-        logits.copy_(cache.next_logits(token, position, capacity))
+        logits.copy_(cache.next_logits(token, position, tables, max(map(len, texts))))
         sampling.draw(logits, uniform, model.vocabulary, 1.0)
 
     with joined_projections(model) if device.type == "cuda" else nullcontext():

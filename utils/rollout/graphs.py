@@ -7,7 +7,7 @@ import torch
 
 CAPTURE_ROOM_BYTES = 4 * 2**30
 # Each new pool reserves over twice the card's size in address space, so all graphs share one. A pool ends with the
-# last of its graphs, so the newest is kept, though it is never replayed again.
+# last of its graphs, so the newest is kept.
 _newest: list[torch.cuda.CUDAGraph] = []
 
 
@@ -19,7 +19,7 @@ def _side_stream() -> torch.cuda.Stream:
 
 def _make_room() -> None:
     """A graph cannot use the allocator's cached blocks. But training must map again whatever is released here, which
-    `torch.cuda.graph` would do for every wave."""
+    `torch.cuda.graph` would do for every capture."""
     free, total = torch.cuda.mem_get_info()
     below_cap = torch.cuda.get_per_process_memory_fraction() * total - torch.cuda.memory_reserved()
     if min(free, below_cap) < CAPTURE_ROOM_BYTES:
@@ -29,7 +29,7 @@ def _make_room() -> None:
 def run_and_capture(step: Callable[[], None]) -> Callable[[], None]:
     """Runs `step` once, which compiles and warms its kernels, and returns its replay.
 
-    The replay is good until the next call, whose graph takes over its memory.
+    All graphs work in the same memory, so a step must leave its results in tensors that were made before it.
     """
     side, graph = _side_stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())

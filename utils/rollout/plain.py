@@ -10,13 +10,15 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from dschat.utils.model.packed import LanguageModel
 from dschat.utils.overriding import overridden
+from dschat.utils.rollout.looks import Agree
 from dschat.utils.rollout.sampler import Answer, Request, Sampling
-from dschat.utils.rollout.wave import Agree
 
 
 def generate_plainly(
     model: LanguageModel, requests: Sequence[Request], sampling: Sampling, device: torch.device, agree: Agree
 ) -> list[Answer]:
+    """The requests have one `start`, and so the same room for their answers."""
+    room = sampling.max_tokens - requests[0].start
     prompts = [torch.tensor(request.prompt, device=device) for request in requests]
     ids = pad_sequence(prompts, batch_first=True, padding_side="left")
     mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
@@ -30,7 +32,7 @@ def generate_plainly(
 
     def all_stopped(sequences: Tensor, *_: Any, **__: Any) -> Tensor:
         live = ~torch.isin(sequences[:, ids.shape[1] :], stop_ids).any(1)
-        return torch.full_like(live, not agree(int(live.sum())))
+        return torch.full_like(live, not agree(int(live.sum()) * (len(logprobs) < room)))
 
     # The folder's own generation defaults must not leak in.
     settings = GenerationConfig(max_new_tokens=sampling.max_tokens, do_sample=False, use_cache=True, pad_token_id=0)
@@ -40,5 +42,6 @@ def generate_plainly(
     }
     with overridden(model.model, generation_config=settings):
         sequences = model(lambda: model.model.generate(input_ids=ids, attention_mask=mask, synced_gpus=False, **hooks))
-    rows = zip(requests, sequences[:, ids.shape[1] :].tolist(), torch.cat(logprobs, 1).cpu().numpy(), strict=True)
+    tokens, scores = sequences[:, ids.shape[1] :][:, :room].tolist(), torch.cat(logprobs[:room], 1).cpu().numpy()
+    rows = zip(requests, tokens, scores, strict=True)
     return [sampling.finish(*row) for row in rows]

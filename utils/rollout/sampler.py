@@ -17,6 +17,7 @@ class Request:
     prompt: list[int]
     index: int  # of the prompt, in the run's global order
     sample: int = 0  # which of that prompt's answers
+    start: int = 0  # in a later turn of an episode: how many of the prompt's tokens the earlier turns have added
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,10 @@ class Sampling:
     find_stop: Callable[[list[int], list[int]], int | None] | None = None
 
     def uniforms(self, requests: Sequence[Request]) -> np.ndarray:
-        seeds = ([self.seed, request.index, request.sample] for request in requests)
-        return np.stack([np.random.default_rng(seed).random(self.max_tokens, dtype=np.float32) for seed in seeds])
+        """By row, from the first draw of its turn."""
+        draws = (np.random.default_rng([self.seed, request.index, request.sample]) for request in requests)
+        rows = (own.random(self.max_tokens, dtype=np.float32) for own in draws)
+        return np.stack([np.roll(row, -request.start) for row, request in zip(rows, requests, strict=True)])
 
     def draw(self, logits: Tensor, uniform: Tensor, vocabulary: int, temperature: float) -> tuple[Tensor, Tensor]:
         """Tokens and their log-probs, both [rows, 1], by inverting the CDF at `uniform`. Reads nothing on the host."""

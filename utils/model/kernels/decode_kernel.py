@@ -1,4 +1,4 @@
-"""One-token attention over a preallocated KV cache in Triton, reading only each row's own length."""
+"""One-token attention over a paged KV cache in Triton, reading only each row's own length."""
 
 import torch
 import triton
@@ -9,11 +9,11 @@ LOW = tl.constexpr(-1e30)  # finite, so an empty split gives weight 0 and not Na
 BUSY_PROGRAMS = 256  # with fewer rows x KV heads than this, each cache is split over several programs
 
 
-@triton.jit(do_not_specialize=["capacity"])  # it changes from rollout to rollout
+@triton.jit(do_not_specialize=["table_row"])  # it changes from rollout to rollout
 def _attend(  # type: ignore[no-untyped-def]
-    Q, K, V, KCache, VCache, Position, Out, Lse,
-    q_row, q_head, k_row, k_head, v_row, v_head, scale, capacity,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
+    Q, K, V, KCache, VCache, Position, Table, Out, Lse,
+    q_row, q_head, k_row, k_head, v_row, v_head, scale, table_row,
+    PAGE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     SPLITS: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr,
 ):  # fmt: skip
     slot, split = tl.program_id(0), tl.program_id(1)
@@ -22,7 +22,7 @@ def _attend(  # type: ignore[no-untyped-def]
     in_dim = d < DIM
     in_query = (g < GROUP)[:, None] & in_dim[None, :]
     position = tl.load(Position + row).to(tl.int32)
-    base = slot.to(tl.int64) * capacity * DIM
+    Table += row * table_row
 
     # The query heads that share this KV head are the rows of one matrix, so the cache is read once.
     q = tl.load(Q + row * q_row + (head * GROUP + g)[:, None] * q_head + d[None, :], in_query, 0.0)
@@ -31,8 +31,9 @@ def _attend(  # type: ignore[no-untyped-def]
 
     # Split 0 stores the new token and starts from it; no split reads that cache slot.
     if split == 0:
-        tl.store(KCache + base + position * DIM + d, new_k, in_dim)
-        tl.store(VCache + base + position * DIM + d, new_v, in_dim)
+        own = ((tl.load(Table + position // PAGE).to(tl.int64) * KV_HEADS + head) * PAGE + position % PAGE) * DIM
+        tl.store(KCache + own + d, new_k, in_dim)
+        tl.store(VCache + own + d, new_v, in_dim)
     total = tl.where(g * 0 + split == 0, 1.0, 0.0)
     top = tl.where(total > 0, tl.sum(q.to(tl.float32) * new_k.to(tl.float32)[None, :], 1) * scale, LOW)
     mixed = total[:, None] * new_v.to(tl.float32)[None, :]
@@ -45,7 +46,9 @@ def _attend(  # type: ignore[no-untyped-def]
     end = tl.minimum(start + share, position)
     for block in range(start, end, BLOCK_T):
         t = block + tl.arange(0, BLOCK_T)
-        where, live = base + t[:, None] * DIM + d[None, :], (t < end)[:, None] & in_dim[None, :]
+        page = tl.load(Table + t // PAGE, t < end, 0).to(tl.int64)
+        place = (page * KV_HEADS + head) * PAGE + t % PAGE
+        where, live = place[:, None] * DIM + d[None, :], (t < end)[:, None] & in_dim[None, :]
         k, v = tl.load(KCache + where, live, 0.0), tl.load(VCache + where, live, 0.0)
         score = tl.where((t < end)[None, :], tl.dot(q, tl.trans(k)) * scale, float("-inf"))
         new_top = tl.maximum(top, tl.max(score, 1))
@@ -87,14 +90,16 @@ def splits_for(rows: int, kv_heads: int) -> int:
 
 def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, position: Tensor,
-    scale: float, window: int = 0, splits: int | None = None,
+    scale: float, window: int = 0, splits: int | None = None, table: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Writes `key` and `value` at `position` and attends up to it.
 
     `query` and the result are [rows, heads, dim]; `key` and `value` are [rows, kv_heads, dim]; the caches are
-    contiguous [rows, kv_heads, capacity, dim]; `position` is [rows].
+    contiguous [pages, kv_heads, page_tokens, dim]; `position` is [rows]; `table` is [rows, pages of a row], in int32.
+    With no table, each row has the one page of its own number.
     """
-    (rows, heads, dim), (_, kv_heads, capacity, _) = query.shape, keys.shape
+    (rows, heads, dim), (_, kv_heads, page_tokens, _) = query.shape, keys.shape
+    table = torch.arange(rows, dtype=torch.int32, device=query.device)[:, None] if table is None else table
     assert query.stride(2) == key.stride(2) == value.stride(2) == 1 and value.shape[2] == dim
     splits = splits or splits_for(rows, kv_heads)
     sizes = constants(heads, kv_heads, dim, window, splits)
@@ -102,9 +107,9 @@ def decode_attention(
     parts = query.new_empty(rows * heads, splits, dim, dtype=torch.float32) if splits > 1 else out
     lse = query.new_empty(rows * heads, splits, dtype=torch.float32)
     _attend[rows * kv_heads, splits](
-        query, key, value, keys, values, position, parts, lse,
-        *query.stride()[:2], *key.stride()[:2], *value.stride()[:2], scale, capacity,
-        **sizes, num_warps=4, num_stages=2,
+        query, key, value, keys, values, position, table, parts, lse,
+        *query.stride()[:2], *key.stride()[:2], *value.stride()[:2], scale, table.stride(0),
+        page_tokens, **sizes, num_warps=4, num_stages=3,  # one stage for the table, and two for its pages
     )  # fmt: skip
     if splits > 1:
         _merge[(rows * heads,)](parts, lse, out, dim, splits, sizes["BLOCK_D"])

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Step 1 with facebook/opt-13b and LoRA, on one GPU. Run it from training/step1_supervised_finetuning:
 #   bash training_scripts/opt/single_gpu/run_13b_long.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
-# Planned peak: 67 of 79 GiB per GPU, and 5 GiB of host RAM per node (estimates).
+# Planned peak: 68 of 79 GiB per GPU, and 5 GiB of host RAM per node (estimates).
 set -e
 given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
 OUTPUT=${given[0]:-./output}

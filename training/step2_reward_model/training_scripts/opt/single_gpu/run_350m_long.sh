@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Step 2 with facebook/opt-350m, on one GPU. Run it from training/step2_reward_model:
 #   bash training_scripts/opt/single_gpu/run_350m_long.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
-# Planned peak: 15 of 79 GiB per GPU, and 4 GiB of host RAM per node (estimates).
+# Planned peak: 16 of 79 GiB per GPU, and 4 GiB of host RAM per node (estimates).
 set -e
 given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
 OUTPUT=${given[0]:-./output}

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Step 2 with EleutherAI/polyglot-ko-5.8b and LoRA, on one GPU. Run it from training/step2_reward_model:
 #   bash training_scripts/polyglot_ko/single_gpu/run_5.8b.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
-# Planned peak: 67 of 79 GiB per GPU, and 5 GiB of host RAM per node (estimates).
+# Planned peak: 68 of 79 GiB per GPU, and 5 GiB of host RAM per node (estimates).
 set -e
 given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
 OUTPUT=${given[0]:-./output}

@@ -1,0 +1,111 @@
+"""The scheduler alone. A dictionary stands in for the cache: each place holds the text whose last token it stores."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from dschat.utils.rollout import scheduler
+from dschat.utils.rollout.scheduler import SCRATCH, PagedRow, PageScheduler
+
+
+class Memory:
+    def __init__(self, pages, size):
+        self.pages, self.size, self.places = pages, size, {}
+
+    def audit(self):
+        """The pools' counts are those of the rows' tables, and a page that is not in use is forgotten."""
+        rows = [*self.pages.held, *self.pages.parked, *self.pages.waiting]
+        assert len(set(rows)) == len(rows) and not any(row.tables for row in self.pages.waiting)
+        for window, pool in self.pages.pools.items():
+            users = Counter(page for row in rows for page in row.tables.get(window, ()) if page != SCRATCH)
+            assert users == pool.users and max(users, default=0) <= pool.size <= pool.capacity
+            assert sorted([*users, *pool._freed]) == list(range(1, pool.size + 1))
+        self.places = {key: text for key, text in self.places.items() if key[1] in self.pages.pools[key[0]].users}
+
+    def read(self, row, text):
+        """What the last token of `text` attends to, of the part that is cached."""
+        for window, table in row.tables.items():
+            for at in range(max(0, len(text) - window) if window else 0, len(text) - 1):
+                assert self.places[window, table[at // self.size], at % self.size] == text[: at + 1]
+
+    def prefill(self, row, start, writes):
+        if start:
+            self.read(row, row.tokens[: start + 1])
+        for window, table in writes.items():
+            for at in range(start, row.cached):
+                if (page := table[at // self.size]) != SCRATCH:
+                    assert (window, page, at % self.size) not in self.places or self.pages.pools[window].users[
+                        page
+                    ] == 1
+                    self.places[window, page, at % self.size] = row.tokens[: at + 1]
+
+    def step(self, row, text):
+        self.read(row, text)
+        for window, table in row.tables.items():
+            page = table[(len(text) - 1) // self.size]
+            assert self.pages.pools[window].users[page] == 1
+            self.places[window, page, (len(text) - 1) % self.size] = text
+
+
+def play(seed, monkeypatch):
+    draw = random.Random(seed)
+    monkeypatch.setattr(scheduler, "PAGE_TOKENS", size := draw.choice([1, 2, 4, 8]))
+    prompts = [draw.choices([1, 2], [9, 1], k=draw.randint(1, 20)) for _ in range(draw.randint(1, 6))]
+    rows = [PagedRow(list(own), len(own) + draw.randint(1, 30)) for own in prompts for _ in range(draw.randint(1, 4))]
+    windows = draw.choice([[0], [draw.randint(1, 12)], [0, draw.randint(1, 12)]])
+    pages = PageScheduler(rows, slots := draw.randint(1, 8), draw.choice([0, 1, 60, 120]), windows)
+    memory, ended, ahead = Memory(pages, size), [], draw.choice([0, 30])
+    for _ in range(3000):
+        if pages.wants_prefill:
+            due = pages.admit(ahead)
+            for prefill in draw.sample(due, len(due)):
+                memory.prefill(*prefill)
+        running = pages.reserve(steps := draw.randint(1, 5))
+        memory.audit()
+        assert len(running) <= slots and (running or pages.parked or not pages.waiting)
+        for row in running:
+            drawn = draw.choices([1, 2], k=min(draw.choice([steps] * 5 + [1]), row.room))
+            for count in range(len(drawn)):
+                memory.step(row, row.tokens + drawn[:count])
+            pages.advance(row, drawn)
+            if len(drawn) < steps or not row.room:
+                pages.park(row)
+        for row in [row for row in pages.parked if draw.random() < 0.5]:
+            kept, more = max(1, len(row.tokens) - draw.choice([0, 0, 3, 9])), [3] * draw.randint(0, 9)
+            if kept + len(more) < row.limit and draw.random() < 0.6:
+                pages.resume(row, kept, more)
+            else:
+                pages.end(row), ended.append(row)
+        memory.audit()
+        if len(ended) == len(rows):
+            break
+    assert set(ended) == set(rows) and not any(pool.users for pool in pages.pools.values())
+    return pages.evictions
+
+
+def test_no_page_is_lost_or_written_while_shared_or_read_once_freed_and_every_row_ends(monkeypatch):
+    assert 100 < sum(play(seed, monkeypatch) > 0 for seed in range(400)) < 350
+
+
+def test_answers_share_their_prompts_full_pages_and_grow_by_the_page():
+    rows = [PagedRow([7] * 100, limit=1000) for _ in range(8)]
+    pages = PageScheduler(rows, 8, 0)
+    due = pages.admit(0)
+    assert pages.pools[0].size == 3 + 8 and sum(page != SCRATCH for own in due for page in own.writes[0]) == 3 + 8
+    assert pages.reserve(128 - 99) == rows and pages.pools[0].size == 3 + 8
+    assert pages.reserve(128 - 98) == rows and pages.pools[0].size == 3 + 16
+
+
+def test_a_sliding_window_keeps_a_few_pages_however_long_the_row():
+    pages = PageScheduler([row := PagedRow([7] * 500, limit=5000)], 1, 0, windows=(0, 64))
+    pages.admit(0)
+    while row.room:
+        pages.reserve(16), pages.advance(row, [7] * min(16, row.room))
+    assert (pages.pools[0].size, pages.pools[64].size) == (157, 4)
+
+
+@pytest.mark.parametrize(("ahead", "admitted"), [(0, 2), (39, 5), (9999, 10)])
+def test_rows_are_prefilled_ahead_of_the_slots_within_a_budget(ahead, admitted):
+    pages = PageScheduler([PagedRow([n] * 10, limit=20) for n in range(10)], 2, 9999)
+    assert len(pages.admit(ahead)) == admitted and len(pages.reserve(1)) == 2 and not pages.wants_prefill

@@ -1,0 +1,25 @@
+"""Three real ranks that decode on ZeRO-3's shards. `shards_worker.py` compares their tokens and log-probs."""
+
+import sys
+
+import tiny
+import torch
+
+
+def test_three_ranks_decode_as_one_with_adapters_tied_heads_cut_rows_and_a_rank_without_rows(tmp_path):
+    def with_biases(model):
+        for name, parameter in model.named_parameters():
+            parameter.add_(name.endswith("bias") * 0.1 * torch.randn_like(parameter))
+
+    even = {"hidden_size": 24, "intermediate_size": 48, "vocab_size": 306, "tie_word_embeddings": False}
+    for family, changes in {"llama": even, "starcoder2": {}, "opt": {}, "gpt2": {}}.items():
+        tiny.language_model(tmp_path / family, family, edit=with_biases, num_hidden_layers=1, **changes)
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--master_port={tiny.free_port()}"]
+    result = tiny.shell(*launcher, "--nproc_per_node=3", "tests/shards_worker.py", tmp_path)
+    assert result.returncode == 0, result.stderr[-5000:]
+
+    results, released = tiny.fixture_json(tmp_path / "results.json"), tiny.fixture_json("release-0.1/answers.json")
+    assert results["released"] == released and not results["warnings"]
+    assert results["staying"]["llama"] > 0.9 and len(results["staying"]) == 4
+    assert results["released, after a failed check"] == released
+    assert "Decoding on the shards failed its check" in results["later warnings"][0]

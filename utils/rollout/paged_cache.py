@@ -1,0 +1,147 @@
+"""The KV cache's pages on the device: written by prefill, and read through page tables by decoding."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dschat.utils.model.attention import Heads
+from dschat.utils.model.packed import LanguageModel
+from dschat.utils.packing import Pack, Tree, on_device
+from dschat.utils.rollout.scheduler import SCRATCH, Prefill, Tables
+
+Layers = Mapping[nn.Module, Heads]  # each attention layer's call for one token, which tells its shapes and window
+
+
+def attention_layers(model: LanguageModel, device: torch.device) -> Layers:
+    layers = {}
+
+    def note(heads: Heads) -> Tensor:
+        layers[heads.layer] = heads
+        return heads.query.new_zeros(*heads.query.shape[:2], heads.value.shape[2])
+
+    zero = torch.zeros(1, dtype=torch.long, device=device)
+    model(lambda: model.run_backbone(zero, zero, note))
+    return layers
+
+
+def attend_pages(heads: Heads, keys: Tensor, values: Tensor, position: Tensor, table: Tensor, span: int) -> Tensor:
+    """The kernel's twin. It gathers the first `span` positions of every row, and reads them under a mask."""
+    (_, kv_heads, page_tokens, _), device = keys.shape, position.device
+    page, offset = table.gather(1, position[:, None] // page_tokens)[:, 0], position % page_tokens
+    keys[page, :, offset], values[page, :, offset] = heads.key, heads.value
+    blocks = table[:, None, : -(-span // page_tokens)] * kv_heads + torch.arange(kv_heads, device=device)[:, None]
+    keys, values = (
+        stored.flatten(0, 1).index_select(0, blocks.flatten()).view(len(table), kv_heads, -1, stored.shape[3])
+        for stored in (keys, values)
+    )
+    age = position[:, None] - torch.arange(span, device=device)
+    visible = (age >= 0) & (age < (heads.window or span))
+    grouped = heads.query.unflatten(1, (kv_heads, -1))  # heads that share a KV head act as its queries
+    keys, values, visible = keys[:, :, :span], values[:, :, :span], visible[:, None, None]
+    return F.scaled_dot_product_attention(grouped, keys, values, visible, scale=heads.scale).flatten(1, 2)
+
+
+class PagedCache:
+    def __init__(self, model: LanguageModel, layers: Layers, page_tokens: int, device: torch.device) -> None:
+        self.model, self.layers, self.page_tokens, self.device = model, layers, page_tokens, device
+        self.uses_kernel = model.paths.decoding in ("graph", "kernel")
+        self.pages = {heads.window: 0 for heads in layers.values()}  # beside the scratch page
+        # Keys and values, each [pages, kv_heads, page_tokens, dim].
+        self.stored = {
+            layer: [new.new_zeros(1, new.shape[1], page_tokens, new.shape[2]) for new in (heads.key, heads.value)]
+            for layer, heads in layers.items()
+        }
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for pair in self.stored.values() for tensor in pair)
+
+    def grow(self, window: int, pages: int) -> None:
+        """One tensor at a time, so the old cache and the new are never both whole. Their addresses change."""
+        self.pages[window] = pages
+        # The twin multiplies unwritten places by zero, so they must not hold NaN.
+        allocate = Tensor.new_empty if self.uses_kernel else Tensor.new_zeros
+        for layer, pair in self.stored.items():
+            for index in range(2 * (self.layers[layer].window == window)):
+                old, pair[index] = pair[index], allocate(pair[index], (1 + pages, *pair[index].shape[1:]))
+                pair[index][: len(old)] = old
+
+    def _addresses(self, tables: Sequence[Tables], spans: Sequence[range], window: int) -> tuple[np.ndarray, ...]:
+        """The page and the place in it, for some positions of each row."""
+        positions = [np.arange(span.start, span.stop) for span in spans]
+        pages = [np.array(own[window])[at // self.page_tokens] for own, at in zip(tables, positions, strict=True)]
+        return np.concatenate(pages), np.concatenate(positions) % self.page_tokens
+
+    def _writes(self, prefills: Sequence[Prefill], sources: np.ndarray) -> dict[int, list[Tensor]]:
+        """By window: which of the pass's tokens are stored, in which pages, and where in them."""
+        tables, spans = [own.writes for own in prefills], [range(own.start, own.row.cached) for own in prefills]
+        addresses = {window: self._addresses(tables, spans, window) for window in self.pages}
+        return {
+            window: [on_device(column[page != SCRATCH], self.device) for column in (sources, page, offset)]
+            for window, (page, offset) in addresses.items()
+        }
+
+    def _store(self, heads: Heads, source: Tensor, page: Tensor, offset: Tensor) -> None:
+        for stored, new in zip(self.stored[heads.layer], (heads.key, heads.value), strict=True):
+            stored[page, :, offset] = new[source]
+
+    def prefill(self, prefills: Sequence[Prefill]) -> None:
+        """Runs each distinct text from its start, once. With no rows, it only keeps this rank in step."""
+        texts = [tuple(own.row.tokens[: own.row.cached]) for own in prefills]
+        distinct = list(dict.fromkeys(texts)) or [(0,)]
+        pack, writes = Pack.ending(distinct, self.device), {}
+        if prefills:
+            first = dict(zip(distinct, accumulate(pack.lengths, initial=0), strict=False))
+            ends = [first[text] + np.arange(own.start, len(text)) for text, own in zip(texts, prefills, strict=True)]
+            for window, (source, *address) in self._writes(prefills, np.concatenate(ends)).items():
+                writes[window] = [self.model.places(pack, source), *address]
+        ids, positions, attend_texts = self.model.layout(pack)
+
+        def attend(heads: Heads) -> Tensor:
+            if writes:
+                self._store(heads, *writes[heads.window])
+            return attend_texts(heads)
+
+        self.model(lambda: self.model.run_backbone(ids, positions, attend))
+
+    def extend(self, prefills: Sequence[Prefill]) -> None:
+        """Runs only the rows' new tokens, as the ends of a tree whose earlier keys come from the cache."""
+        rows, earlier = [own.row for own in prefills], [range(own.start) for own in prefills]
+        pack = Pack.ending([row.tokens[: row.cached] for row in rows], self.device)
+        is_new = np.concatenate([np.arange(own.row.cached) >= own.start for own in prefills])
+        lengths, order = [own.row.cached - own.start for own in prefills], np.argsort(~is_new, kind="stable")
+        new, places = (on_device(indices, self.device) for indices in (order[: sum(lengths)], np.argsort(order)))
+        bounds = on_device(np.cumsum([0, *lengths], dtype=np.int32), self.device)
+        tree = Tree(pack.ids[new], pack.positions[new], lengths, bounds, places, new[:0], new[:0])
+        writes, tables = self._writes(prefills, np.arange(len(new))), [row.tables for row in rows]
+        reads = {w: [on_device(part, self.device) for part in self._addresses(tables, earlier, w)] for w in self.pages}
+
+        def attend(heads: Heads) -> Tensor:
+            self._store(heads, *writes[heads.window])
+            (page, offset), pairs = (
+                reads[heads.window],
+                zip(self.stored[heads.layer], (heads.key, heads.value), strict=True),
+            )
+            key, value = (torch.cat([own, stored[page, :, offset]]) for stored, own in pairs)
+            return self.model.attend_tree(pack, tree, replace(heads, key=key, value=value))
+
+        self.model(lambda: self.model.run_backbone(tree.ids, tree.positions, attend))
+
+    def next_logits(self, token: Tensor, position: Tensor, tables: Mapping[int, Tensor], span: int) -> Tensor:
+        """One token for each row, run as a pack of one-token sequences. No position may reach `span`."""
+
+        def attend(heads: Heads) -> Tensor:
+            (keys, values), table = self.stored[heads.layer], tables[heads.window]
+            if not self.uses_kernel:
+                return attend_pages(heads, keys, values, position, table, span)
+            from dschat.utils.model.kernels.decode_kernel import decode_attention  # CPU builds of torch bring no Triton
+
+            new = heads.query, heads.key, heads.value
+            return decode_attention(*new, keys, values, position, heads.scale, heads.window, table=table)
+
+        return self.model(lambda: self.model.logits(self.model.run_backbone(token, position, attend)))
