@@ -29,15 +29,20 @@ def attention_layers(model: LanguageModel, device: torch.device) -> Layers:
     return layers
 
 
-def attend_pages(heads: Heads, keys: Tensor, values: Tensor, position: Tensor, table: Tensor, span: int) -> Tensor:
+def attend_pages(
+    heads: Heads, keys: Tensor, values: Tensor, position: Tensor, table: Tensor, span: int,
+    buffers: Sequence[Tensor | None] = (None, None),
+) -> Tensor:  # fmt: skip
     """The kernel's twin. It gathers the first `span` positions of every row, and reads them under a mask."""
     (_, kv_heads, page_tokens, _), device = keys.shape, position.device
     page, offset = table.gather(1, position[:, None] // page_tokens)[:, 0], position % page_tokens
     keys[page, :, offset], values[page, :, offset] = heads.key, heads.value
     blocks = table[:, None, : -(-span // page_tokens)] * kv_heads + torch.arange(kv_heads, device=device)[:, None]
     keys, values = (
-        stored.flatten(0, 1).index_select(0, blocks.flatten()).view(len(table), kv_heads, -1, stored.shape[3])
-        for stored in (keys, values)
+        torch.index_select(stored.flatten(0, 1), 0, blocks.flatten(), out=None if own is None else own.resize_(0)).view(
+            len(table), kv_heads, -1, stored.shape[3]
+        )
+        for stored, own in zip((keys, values), buffers, strict=True)
     )
     age = position[:, None] - torch.arange(span, device=device)
     visible = (age >= 0) & (age < (heads.window or span))
@@ -56,6 +61,8 @@ class PagedCache:
             layer: [new.new_zeros(1, new.shape[1], page_tokens, new.shape[2]) for new in (heads.key, heads.value)]
             for layer, heads in layers.items()
         }
+        # For the twin's gathers. On CPU, fresh memory for each layer would cost several times the attention itself.
+        self._buffers = [torch.empty(0, dtype=model.model.dtype) if device.type == "cpu" else None for _ in range(2)]
 
     @property
     def nbytes(self) -> int:
@@ -138,7 +145,7 @@ class PagedCache:
         def attend(heads: Heads) -> Tensor:
             (keys, values), table = self.stored[heads.layer], tables[heads.window]
             if not self.uses_kernel:
-                return attend_pages(heads, keys, values, position, table, span)
+                return attend_pages(heads, keys, values, position, table, span, self._buffers)
             from dschat.utils.model.kernels.decode_kernel import decode_attention  # CPU builds of torch bring no Triton
 
             new = heads.query, heads.key, heads.value
