@@ -107,6 +107,42 @@ def test_the_plan_counts_a_groups_prompt_once_and_leaves_room_for_its_gathered_k
     assert tree.estimate.gpu["training"]["activations"] - flat.gpu["training"]["activations"] > 0.5 * GIB
 
 
+def test_the_plan_counts_a_prompts_pages_once_and_gives_up_pages_before_slots():
+    groups = D.format(8, 32, 1), "--actor_lora_dim 8 --max_prompt_seq_len 1025 --max_answer_seq_len 1024"
+    roomy, tight, tighter = (plan(*groups, "--gpu_memory_gib", gib).chunks for gib in ("79", "40", "24"))
+    assert (roomy.rollout_rows, roomy.cache_tokens) == (32, 8 * 1024 + 32 * 1024)
+    assert tight.rollout_rows == 32 and 8 * 1024 + 32 * 512 <= tight.cache_tokens < roomy.cache_tokens
+    assert tighter.rollout_rows < 32
+
+
+def test_the_plan_counts_only_the_window_of_a_sliding_layer(tmp_path):
+    def cache_gib(kinds):
+        tiny.config(
+            "qwen3", use_sliding_window=True, sliding_window=64, layer_types=kinds, max_position_embeddings=2**18
+        ).save_pretrained(tmp_path)
+        flags = "--reward_function f.py:f --max_answer_seq_len 200000 --max_prompt_seq_len 8 --skip_memory_check"
+        return plan(f"rlhf --actor_model_name_or_path {tmp_path}", flags).estimate.gpu["rollout"]["KV cache"]
+
+    # Two layers and half of one for growing, against one and that half.
+    full, mixed = (cache_gib([kind, "full_attention"]) for kind in ("full_attention", "sliding_attention"))
+    assert mixed / full == pytest.approx(1.5 / 2.5, abs=0.01)
+
+
+def test_an_actor_too_large_to_gather_decodes_the_way_that_moves_less_unless_the_flag_says_otherwise():
+    large, small = (E.removesuffix("--offload"), "--actor_lora_dim 64"), (D.format(8, 32, 8), "--actor_zero_stage 3")
+    chosen = plan(*large)
+    assert chosen.chunks.on_shards and not chosen.chunks.gather_actor
+    # Each of 80 layers puts together q, k and v, attention, its output, gate and up, and down, for 15 other ranks.
+    by_hand = 80 * (10240 + 8192 + 8192 + 2 * 28672 + 8192) * 2 * 15 * chosen.chunks.rollout_rows
+    assert chosen.estimator.step_bytes(chosen.chunks) == pytest.approx(by_hand, rel=0.01)
+    crowded = plan(*large, "--nodes 16 --per_device_generation_batch_size 128").chunks
+    assert not crowded.on_shards and not crowded.gather_actor
+    assert "--gather_actor auto" in plan(*large, "--gather_actor yes").advice[0]
+    assert plan(*small).chunks.gather_actor and plan(*small, "--gather_actor no").chunks.on_shards
+    with pytest.raises(RunError, match="needs --actor_zero_stage 3"):
+        plan(small[0], "--gather_actor no")
+
+
 def test_a_run_that_cannot_fit_is_refused_before_weights_load(tmp_path, rlhf):
     tiny.config("gpt_neox").save_pretrained(tmp_path), tiny.tokenizer().save_pretrained(tmp_path)
     with pytest.raises(DoesNotFit, match="host RAM is short"):

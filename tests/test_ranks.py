@@ -266,8 +266,8 @@ def test_gathers_do_not_grow_with_the_answer_and_an_actor_that_stays_sharded_giv
     for names in (("gathered", "lockstep", "shards"), ("bloom-gathered", "bloom-lockstep")):
         answers = [[row["answer"] for row in tiny.read_jsonl(folder / name / "rollouts.jsonl")] for name in names]
         assert answers[1:] == answers[:-1]
-    steps = [tiny.metrics(folder / name, "decode_steps")[0] for name in ("gathered", "shards")]
-    assert 8 <= steps[0] <= 16 < steps[1] <= 32  # 4 rows of up to 8 tokens, on 3 slots and on 1
+    (steps, *_), (length, *_) = (tiny.metrics(folder / "shards", name) for name in ("decode_steps", "answer_len"))
+    assert 4 * length <= steps < 8 * length  # each rank's 4 rows take its one slot in turn
 
 
 @pytest.mark.parametrize("name", RESUMED)

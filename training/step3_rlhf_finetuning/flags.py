@@ -107,7 +107,7 @@ class RLHFConfig(RunConfig):
     _memory = Topic.MEMORY
     rollout_batch_size: int | None = flag(None, "The most rows that decode together. Default: planned.", at_least=1)
     gather_actor: Literal["auto", "yes", "no"] = flag(
-        "auto", "Under ZeRO-3, whether each GPU holds the whole actor for a rollout. auto does so where it fits."
+        "auto", "Under ZeRO-3, whether each GPU holds the whole actor for a rollout. auto leaves it to the plan."
     )
     actor_zero_stage: ZeroStage = flag(0, "ZeRO stage of the actor; at 3, of the reference too.", fixed=True)
     critic_zero_stage: ZeroStage = flag(0, "ZeRO stage of the critic; at 3, of the reward model too.", fixed=True)

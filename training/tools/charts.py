@@ -21,7 +21,7 @@ CURVES = {
 UNPLOTTED = {
     "step", "epoch", "update_s", "rollout_s", "score_s", "train_s", "samples_per_s", "tokens_per_s", "skipped_updates",
     "peak_gpu_gib", "host_rss_gib", "reward_texts_cut", "reward_std", "clipped_share", "stopped_share", "kl_ctl",
-    "unsupervised_loss", "chosen_score", "rejected_score", "tokens", "tokens_computed",
+    "unsupervised_loss", "chosen_score", "rejected_score", "tokens", "tokens_computed", "decode_steps",
 }  # fmt: skip
 PHASES = {"rollout_s": "rollout", "score_s": "scoring", "train_s": "training"}
 STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9, "text.parse_math": False}

@@ -21,11 +21,8 @@ BEST_TOKENS = {True: 16384, False: 2048}  # by whether there is CUDA; larger pas
 BEST_ROWS = {True: 512, False: 128}
 KEPT_SHARE = 0.1  # of the fused elements: enough for adapters a tenth of the weights' size
 MOST_FUSE_MEMORY = 0.08  # of the card
-UNFUSED_SLOWNESS, SHARDS_SLOWNESS, GATHERING_SLOWNESS = (
-    1.3,
-    5,
-    20,
-)  # guesses for a decode step, which only rank the ways
+# Guesses at how much slower a rollout gets, which only rank the ways. LEANER is for each step down their list.
+UNFUSED_SLOWNESS, SHARDS_SLOWNESS, GATHERING_SLOWNESS, LEANER = 1.3, 5, 20, 1.05
 ROLLOUT_CHUNKS = (
     "rollout_rows", "cache_tokens", "prefill_tokens", "fuse_bytes", "join_projections", "gather_actor", "on_shards",
 )  # fmt: skip
@@ -149,9 +146,9 @@ class _Chooser:
         estimator, rollouts = self.estimator, self.workload.rollouts
         assert rollouts is not None
         turns = max(rollouts.rows / way.rollout_rows, estimator.cache_tokens(rollouts.rows, 0) / way.cache_tokens)
-        if way.gather_actor:
-            return math.ceil(turns) * (1 if way.fuse_bytes or not estimator.main.adapted else UNFUSED_SLOWNESS)
-        return math.ceil(turns) * (SHARDS_SLOWNESS if way.on_shards else GATHERING_SLOWNESS)
+        if not way.gather_actor:
+            return turns * (SHARDS_SLOWNESS if way.on_shards else GATHERING_SLOWNESS)
+        return turns * (1 if way.fuse_bytes or not estimator.main.adapted else UNFUSED_SLOWNESS)
 
     def _saves_traffic(self, way: Chunks) -> bool:
         """Very many rows outweigh the weights. With offload and one rank, only ZeRO-3 fetches layers ahead."""
@@ -164,7 +161,8 @@ class _Chooser:
         most = min(rollouts.rows, rollouts.rows_per_wave or BEST_ROWS[self.machine.has_cuda])
         ways = [self.first_fitting(self._slots_and_pages(way, most), ROLLOUT) for way in self._ways_to_decode(chunks)]
         ways = [way for way in ways if not way.on_shards or self._saves_traffic(way)]
-        return min((way for way in ways if self.fits(way, ROLLOUT)), key=self._slowness, default=ways[-1])
+        fitting = [(self._slowness(way) * LEANER**n, n) for n, way in enumerate(ways) if self.fits(way, ROLLOUT)]
+        return ways[min(fitting)[1] if fitting else -1]
 
     def _ways_to_decode(self, chunks: Chunks) -> Iterator[Chunks]:
         """From the one that needs most memory."""

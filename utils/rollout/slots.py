@@ -34,6 +34,7 @@ class Slots:
         self.uniforms, self.logprobs = (torch.zeros(count, MOST_STEPS, device=cache.device) for _ in range(2))
         self.stop_ids = on_device(np.array(sampling.stop_ids, dtype=np.int64), cache.device)
         self.graphs: dict[int, Callable[[], None]] = {}  # by the slots that they run
+        self._sizes_used: set[int] = set()  # outlives dropped graphs, so the cache's growth changes no rounding
         self._span = 1
 
     def load(self, rows: Sequence[PagedRow], uniforms: Sequence[np.ndarray]) -> None:
@@ -70,8 +71,9 @@ class Slots:
     def replay(self, rows: int, steps_left: int) -> None:
         """A step by the smallest graph that holds the rows, which is captured when it is first needed."""
         sizes = [size for size in graph_sizes(self.count) if size >= rows]
-        captured = [size for size in sizes if size in self.graphs]
-        size = captured[-1] if captured and steps_left < MIN_STEPS_WORTH_CAPTURE else sizes[-1]
+        used = self._sizes_used.intersection(sizes)
+        size = min(used if used and steps_left < MIN_STEPS_WORTH_CAPTURE else sizes)
+        self._sizes_used.add(size)
         if size in self.graphs:
             self.graphs[size]()
         else:
