@@ -1,5 +1,6 @@
 """The way into every command and script: set-up before the heavy imports, and a clean end."""
 
+import gc
 import importlib
 import io
 import os
@@ -72,7 +73,10 @@ def run_module(name: str, argv: Sequence[str], **options: Any) -> NoReturn:
     try:
         ending.report_to(_status_file(argv))
         require_dependencies()
-        status = importlib.import_module(name).main(argv, **options)
+        gc.disable()  # collecting while the libraries load would add a third to their time
+        module = importlib.import_module(name)
+        gc.enable()
+        status = module.main(argv, **options)
         if ranks := sys.modules.get("dschat.utils.job.ranks"):
             ranks.leave_job()
         ending.report("failed" if status else "finished")
