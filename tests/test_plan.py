@@ -110,7 +110,7 @@ def test_the_plan_counts_a_groups_prompt_once_and_leaves_room_for_its_gathered_k
 def test_the_plan_counts_a_prompts_pages_once_and_gives_up_pages_before_slots():
     groups = D.format(8, 32, 1), "--actor_lora_dim 8 --max_prompt_seq_len 1025 --max_answer_seq_len 1024"
     roomy, tight, tighter = (plan(*groups, "--gpu_memory_gib", gib).chunks for gib in ("79", "40", "24"))
-    assert (roomy.rollout_rows, roomy.cache_tokens) == (32, 8 * 1024 + 32 * 1024)
+    assert (roomy.rollout_rows, roomy.cache_tokens) == (32, 8 * 992 + 32 * 1056)  # at worst, for a prompt of 1,024
     assert tight.rollout_rows == 32 and 8 * 1024 + 32 * 512 <= tight.cache_tokens < roomy.cache_tokens
     assert tighter.rollout_rows < 32
 

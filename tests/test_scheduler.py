@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from dschat.utils.memory.workload import Rollouts
 from dschat.utils.rollout import scheduler
 from dschat.utils.rollout.scheduler import SCRATCH, PagedRow, PageScheduler
 
@@ -109,3 +110,14 @@ def test_a_sliding_window_keeps_a_few_pages_however_long_the_row():
 def test_rows_are_prefilled_ahead_of_the_slots_within_a_budget(ahead, admitted):
     pages = PageScheduler([PagedRow([n] * 10, limit=20) for n in range(10)], 2, 9999)
     assert len(pages.admit(ahead)) == admitted and len(pages.reserve(1)) == 2 and not pages.wants_prefill
+
+
+def test_the_plans_full_cache_holds_every_row_whatever_the_prompts_lengths():
+    draw = random.Random(0)
+    for _ in range(200):
+        longest, answer, groups, size = (draw.randint(1, most) for most in (100, 70, 4, 8))
+        prompts = [[own] * draw.randint(max(1, longest - 40), longest) for own in range(groups)]
+        rows = [PagedRow(list(prompt), len(prompt) + answer) for prompt in prompts for _ in range(size)]
+        pages = PageScheduler(rows, len(rows), Rollouts(longest, answer, len(rows), None, size).cache_tokens(len(rows)))
+        pages.admit(0)
+        assert pages.reserve(answer) == rows

@@ -21,9 +21,14 @@ class Rollouts:
 
     def cache_tokens(self, rows: int, answer_share: float = 1.0) -> int:
         """In whole pages, for so many neighbours that have each come this far through the longest answer."""
-        shared = (self.prompt_tokens - 1) // PAGE_TOKENS
-        own = pages_for(self.prompt_tokens - 1 + math.ceil(answer_share * self.answer_tokens)) - shared
-        return (math.ceil(rows / self.group_size) * shared + rows * own) * PAGE_TOKENS
+
+        def pages(stored_prompt: int) -> int:
+            shared = stored_prompt // PAGE_TOKENS
+            own = pages_for(stored_prompt + max(1, math.ceil(answer_share * self.answer_tokens))) - shared
+            return math.ceil(rows / self.group_size) * shared + rows * own
+
+        # A shorter prompt can take more, where it just fails to fill a page that its answers would share.
+        return max(map(pages, range(self.prompt_tokens)[-PAGE_TOKENS:])) * PAGE_TOKENS
 
 
 @dataclass(frozen=True)
