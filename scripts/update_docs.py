@@ -28,7 +28,8 @@ def flag_reference() -> str:
     steps_by_row: dict[str, dict[str, list[str]]] = {topic.value: {} for topic in Topic}
     for step, (config, _) in RECIPES.items():
         for group in config.parser()._action_groups:
-            for action in group._group_actions if group.title in steps_by_row else []:
+            listed = [action for action in group._group_actions if action.help != argparse.SUPPRESS]
+            for action in listed if group.title in steps_by_row else []:
                 steps_by_row[group.title].setdefault(_flag_row(action), []).append(step)
     page = ["# Flags\n\nGenerated from the parsers by `python scripts/update_docs.py`."]
     for topic, rows in steps_by_row.items():

@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any, NoReturn, TextIO
 
 import dschat
+from dschat.utils.command_line import Parser
 from dschat.utils.errors import ERROR_PREFIX, RunError
-from dschat.utils.flags import Parser
 from dschat.utils.job import ending
 from dschat.utils.packages import require_dependencies
 

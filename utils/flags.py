@@ -3,19 +3,20 @@
 import argparse
 import difflib
 import math
-import os
-import re
 import types
 import typing
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields
 from enum import Enum
-from pathlib import Path
-from typing import Any, ClassVar, Literal, NoReturn, Self
+from typing import Any, ClassVar, Literal, Self
 
+from dschat.utils import log
+from dschat.utils.command_line import PATH_FLAG, Parser, at_home
 from dschat.utils.errors import UserError
+from dschat.utils.settings_file import Setting, read_settings
 
-PATH_FLAG = re.compile(r"path|_(dir|file|function|model|dataset_name)$|^(chat_template|checkpoint|output|runs)$")
+CONFIG_HELP = "A YAML file of flags, such as a run's run.yaml. The command line wins; --no_NAME turns a switch off."
+NOT_REPEATED = ("given", "resume", "status_file", "local_rank")  # they belong to one start of a run
 TRAINER_FLAGS = {
     "--fsdp": "--zero_stage 3",
     "--fsdp_config": "--zero_stage 3",
@@ -44,6 +45,7 @@ class Topic(Enum):
     DATA = "Data"
     FORMAT = "How the model reads a row (by default, as was saved with it)"
     REWARDS = "Rewards"
+    EPISODES = "Episodes with tools"
     SAMPLING = "Sampling"
     LOSS = "Loss"
     BATCHES = "Batches, and the length of the run"
@@ -67,32 +69,17 @@ def flag(
     off_switch: str | None = None,
     fixed: bool = False,
     no_effect: bool = False,
+    repeats: bool = False,
 ) -> Any:
     """Declares a flag; `MISSING` as the default makes it required.
 
     `off_switch` names an old switch that sets it to 0. A `fixed` flag may not change when a run resumes.
     With `no_effect`, the flag is accepted and the log gives `help` as the reason why it does nothing.
+    One that `repeats` takes several values, after one mention or over several.
     """
     metadata = {"help": help, "at_least": at_least, "above": above, "at_most": at_most}
     metadata |= {"old_name": old_name, "off_switch": off_switch, "fixed": fixed, "no_effect": no_effect}
-    return field(default=default, metadata=metadata)
-
-
-def _at_home(value: Any) -> Any:
-    """A shell leaves ~ as it is inside quotes, and after the = of a flag."""
-    if isinstance(value, list):
-        return list(map(_at_home, value))
-    return type(value)(os.path.expanduser(value)) if isinstance(value, str | Path) else value
-
-
-class Parser(argparse.ArgumentParser):
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        values, unknown = super().parse_known_args(args, namespace)
-        vars(values).update({name: _at_home(value) for name, value in vars(values).items() if PATH_FLAG.search(name)})
-        return values, unknown
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message} (see {self.prog} --help)")
+    return field(default=default, metadata=metadata | {"repeats": repeats})
 
 
 def _argparse_options(annotation: Any) -> dict[str, Any]:
@@ -106,6 +93,41 @@ def _argparse_options(annotation: Any) -> dict[str, Any]:
     if annotation is bool:
         return {"action": "store_true"}
     return {"type": annotation, "metavar": {int: "N", float: "X"}.get(annotation, "TEXT")}
+
+
+def _suggestion(name: str, parser: Parser) -> str:
+    if name in TRAINER_FLAGS:
+        return f"; it is a flag of transformers' Trainer, and the nearest here is {TRAINER_FLAGS[name]}"
+    near = difflib.get_close_matches(name, parser._option_string_actions, n=1)
+    return f"; did you mean {near[0]}?" if near else ""
+
+
+def _value_of(action: argparse.Action, setting: Setting) -> Any:
+    """What the command line would have made of it."""
+    if action.nargs == 0:
+        return action.const if setting.as_switch() else False if action.const is True else None
+    if action.nargs is None and len(setting.texts) != 1:
+        raise UserError(f"{setting.place} takes one value, not a list.")
+    kind: Any = action.type
+    try:
+        values = list(map(kind, setting.texts))
+    except ValueError:
+        wanted = "a whole number" if kind is int else "a number"
+        raise UserError(f"{setting.place} takes {wanted}, not {' '.join(setting.texts)!r}.") from None
+    if action.choices and values[0] not in action.choices:
+        raise UserError(f"{setting.place} takes one of {', '.join(map(str, action.choices))}, not {values[0]!r}.")
+    values = at_home(values) if PATH_FLAG.search(action.dest) else values
+    return values if action.nargs else values[0]
+
+
+def _values_in(file: str, parser: Parser) -> dict[str, Any]:
+    values = {}
+    for name, setting in read_settings(file).items():
+        if name in ("config", "help") or not (action := parser._option_string_actions.get(f"--{name}")):
+            raise UserError(f"{setting.place} is no setting of {parser.prog}{_suggestion(f'--{name}', parser)}")
+        if (value := _value_of(action, setting)) is not None:
+            values[action.dest] = value
+    return values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,11 +162,17 @@ class Flags:
                 raise UserError(f"--{declared.name} must be at most {limits['at_most']}, not {value}.")
 
     @classmethod
+    def lists(cls, name: str) -> bool:
+        """Whether --help shows that flag."""
+        return True
+
+    @classmethod
     def parser(cls) -> Parser:
         required = "".join(f"--{f.name} TEXT " for f in fields(cls) if f.default is f.default_factory is MISSING)
         usage = f"%(prog)s {required}[flags]"
         parser = Parser(f"dschat {cls.command}", usage, cls.__doc__, argument_default=argparse.SUPPRESS)
         groups = {topic: parser.add_argument_group(topic.value) for topic in Topic}
+        groups[Topic.LAUNCHING].add_argument("--config", metavar="FILE", help=CONFIG_HELP)
         annotations = typing.get_type_hints(cls)
         for declared in sorted(fields(cls), key=lambda declared: declared.default is not MISSING):
             if not (metadata := declared.metadata):
@@ -155,17 +183,28 @@ class Flags:
                 parts = declared.default if isinstance(declared.default, tuple) else [declared.default]
                 help += f" Default: {' '.join(map(str, parts))}."
             options = _argparse_options(annotations[declared.name])
-            group = groups[Topic.NO_EFFECT if metadata["no_effect"] else cls._topics.get(declared.name, Topic.OWN)]
-            group.add_argument(*names, required=declared.default is MISSING, help=help.replace("%", "%%"), **options)
+            options |= {"nargs": "+", "action": "extend"} if metadata.get("repeats") else {}
+            topic = Topic.NO_EFFECT if metadata["no_effect"] else cls._topics.get(declared.name, Topic.OWN)
+            group, help = groups[topic], help.replace("%", "%%") if cls.lists(declared.name) else argparse.SUPPRESS
+            group.add_argument(*names, required=declared.default is MISSING, help=help, **options)
+            if options.get("action") == "store_true":
+                group.add_argument(
+                    f"--no_{declared.name}", dest=declared.name, action="store_false", help=argparse.SUPPRESS
+                )
             if switch := metadata["off_switch"]:
-                help = f"The same as --{declared.name} 0."
+                help = f"The same as --{declared.name} 0." if cls.lists(declared.name) else argparse.SUPPRESS
                 group.add_argument(f"--{switch}", dest=declared.name, action="store_const", const=0.0, help=help)
         return parser
 
     @classmethod
     def parse(cls, argv: Sequence[str] | None = None) -> Self:
-        parser = cls.parser()
-        values, unknown = parser.parse_known_args(argv)
+        parser, ahead = cls.parser(), Parser(f"dschat {cls.command}", add_help=False, allow_abbrev=False)
+        ahead.add_argument("--config", action="append", default=[])
+        files = ahead.parse_known_args(argv)[0].config
+        in_files = {name: value for file in files for name, value in _values_in(file, parser).items()}
+        for action in parser._actions:
+            action.required &= action.dest not in in_files
+        namespace, unknown = parser.parse_known_args(argv)
         names = [argument.partition("=")[0] for argument in unknown]
         for name in names:
             if name in TRAINER_FLAGS:
@@ -174,11 +213,14 @@ class Flags:
                     'See the table "From transformers\' Trainer" in docs/migration.md.'
                 )
         if unknown:
-            near = difflib.get_close_matches(names[0], [f"--{declared.name}" for declared in fields(cls)], n=1)
-            parser.error(
-                f"unrecognized arguments: {' '.join(unknown)}" + (f"; did you mean {near[0]}?" if near else "")
-            )
-        return cls(**vars(values), given=frozenset(vars(values)))
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}{_suggestion(names[0], parser)}")
+        values = vars(namespace)
+        if values.pop("config", None) is not None and not files:
+            parser.error("write --config in full")
+        # A launcher's own flags are on the command line too, where its user does not see them.
+        if beaten := [f"--{name}" for name, value in values.items() if in_files.get(name, value) != value]:
+            log.say(f"The command line wins over {', '.join(files)} in: {', '.join(beaten)}.")
+        return cls(**in_files | values, given=frozenset(in_files | values))
 
     @classmethod
     def from_args(cls, args: object, **overrides: Any) -> Self:
@@ -192,6 +234,16 @@ class Flags:
 
     def values(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if name != "given"}
+
+    def chosen_values(self) -> dict[str, Any]:
+        """Those that were given or are not at their default, which is all that it takes to repeat a run."""
+        return {
+            f.name: getattr(self, f.name)
+            for f in fields(self)
+            if f.metadata
+            and f.name not in NOT_REPEATED
+            and (f.name in self.given or getattr(self, f.name) != f.default)
+        }
 
     def fixed_values(self) -> dict[str, Any]:
         return {f"--{f.name}": getattr(self, f.name) for f in fields(self) if f.metadata.get("fixed")}

@@ -12,8 +12,8 @@ if __name__ == "__main__":  # run as part of this checkout, installed or not
 
 from dschat.tools.speaker import Speaker
 from dschat.utils import log
+from dschat.utils.command_line import Parser
 from dschat.utils.config import EOT_TOKEN
-from dschat.utils.flags import Parser
 from dschat.utils.model.files.source import ModelSource
 
 QUESTIONS = {

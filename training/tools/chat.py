@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from dschat.tools.speaker import Speaker, Turns
+from dschat.utils.command_line import Parser
 from dschat.utils.config import FormatFlags
-from dschat.utils.flags import Parser
 from dschat.utils.model.files.source import ModelSource
 
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from dschat.recipes import RECIPES
 from dschat.tools.classifier import ClassifierWriter
+from dschat.utils.command_line import Parser
 from dschat.utils.errors import UserError
-from dschat.utils.flags import Parser
 from dschat.utils.model.files.loading import load_mapped
 from dschat.utils.model.files.saving import Fetch, ModelWriter
 from dschat.utils.model.files.source import ModelSource

@@ -10,16 +10,17 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from dschat.recipes import RECIPES
+from dschat.utils.command_line import Parser
 from dschat.utils.errors import RunError, UserError
-from dschat.utils.flags import PATH_FLAG, Parser
 from dschat.utils.job.ending import read_ending
 from dschat.utils.runtime.checkpoints import list_checkpoints
 from dschat.utils.runtime.output_folder import finished_run, holds_a_model, refuse_checkpoints
+from dschat.utils.settings_file import from_anywhere, read_settings
 
 RECIPES_FOLDER = Path(__file__).resolve().parents[1]
 STEPS = {
@@ -78,17 +79,17 @@ def find_launcher(step: int, model: str, deployment: str) -> Path:
     return next((path for path in candidates if path.exists()), scripts / "any_model" / deployment / "run.sh")
 
 
-def _absolute(flag: str, value: str) -> str:
-    """Launchers run in their step's folder, where the user's relative paths would mean something else."""
-    value = os.path.expanduser(value) if PATH_FLAG.search(flag[2:]) else value
-    if flag.endswith(("_output_path", "tensorboard_path")):
-        return os.path.abspath(value)
-    if not flag.endswith(("_path", "_function", "_dataset_name", "--chat_template")):
-        return value
-    parts = value.split(":")
-    is_name = [index == 1 and parts[0].endswith(".py") for index in range(len(parts))]
-    is_path = [os.path.exists(part) or os.path.exists(part.rpartition("@")[0]) for part in parts]  # FOLDER@SPLIT
-    return ":".join(os.path.abspath(p) if is_path[n] and not is_name[n] else p for n, p in enumerate(parts))
+def _flags_in(file: str, actions: Mapping[str, argparse.Action]) -> dict[str, list[str]]:
+    """Those of --config. They go on each step's command line, so that they win over its launcher's own."""
+    flags = {}
+    for name, setting in read_settings(file).items():
+        if (action := actions.get(f"--{name}")) is None or action.nargs != 0:
+            flags[f"--{name}"] = setting.texts
+        elif setting.as_switch():
+            flags[f"--{name}"] = []
+        elif f"--no_{name}" in actions:
+            flags[f"--no_{name}"] = []
+    return flags
 
 
 def route_flags(extra: Sequence[str]) -> dict[int, list[str]]:
@@ -100,31 +101,26 @@ def route_flags(extra: Sequence[str]) -> dict[int, list[str]]:
             groups[-1].append(argument)
         else:
             raise UserError(f"{argument} belongs to no flag.")
-    given = {name: values for name, *values in groups}
+    known = {step: RECIPES[command][0].parser()._option_string_actions for step, (command, _) in STEPS.items()}
+    actions, given = known[1] | known[2] | known[3], dict[str, list[str]]()
+    for name, *values in groups:
+        adds_up = name in actions and actions[name].nargs == "+"
+        given[name] = given.get(name, []) * adds_up + values
+    for file in given.pop("--config", []):
+        given = _flags_in(os.path.expanduser(file), actions) | given
     lengths = [given.get(name, ["256"]) for name in ("--max_prompt_seq_len", "--max_answer_seq_len")]
     if "--max_seq_len" not in given and given.keys() & {"--max_prompt_seq_len", "--max_answer_seq_len"}:
         if not all(len(values) == 1 and values[0].isdigit() for values in lengths):
             raise UserError("--max_prompt_seq_len and --max_answer_seq_len each take a whole number.")
         given["--max_seq_len"] = [str(sum(int(values[0]) for values in lengths))]
 
-    known = {step: _flag_names(command) for step, (command, _) in STEPS.items()}
     routed: dict[int, list[str]] = {step: [] for step in STEPS}
     for name, values in given.items():
         if not (steps := [step for step in STEPS if name in known[step]]):
             raise UserError(f"No step has a flag {name}.")
-        for step in steps:
-            routed[step] += [name, *(_absolute(name, value) for value in values)]
+        for step in steps:  # launchers run in their step's folder, where a relative path would mean something else
+            routed[step] += [name, *(from_anywhere(name[2:], value) for value in values)]
     return routed
-
-
-def _flag_names(command: str) -> set[str]:
-    declared = fields(RECIPES[command][0])
-    return {
-        f"--{name}"
-        for f in declared
-        for name in (f.name, f.metadata.get("old_name"), f.metadata.get("off_switch"))
-        if name
-    }
 
 
 def plan_jobs(args: argparse.Namespace, extra: Sequence[str]) -> list[Job]:

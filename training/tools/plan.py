@@ -10,8 +10,8 @@ from contextlib import redirect_stdout
 import torch
 
 from dschat.recipes import RECIPES
+from dschat.utils.command_line import Parser
 from dschat.utils.errors import DoesNotFit, UserError
-from dschat.utils.flags import Parser
 from dschat.utils.memory.machine import GIB, Machine
 from dschat.utils.memory.plan import Plan
 from dschat.utils.memory.sizing import advised_plan, describe_plan, verdict

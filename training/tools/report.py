@@ -7,8 +7,8 @@ from pathlib import Path
 import jinja2
 
 from dschat.tools.charts import RunLog, charts
+from dschat.utils.command_line import Parser
 from dschat.utils.errors import UserError
-from dschat.utils.flags import Parser
 
 
 def read_run(folder: Path, name: str) -> RunLog:

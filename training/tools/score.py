@@ -12,10 +12,10 @@ from functools import partial
 import torch
 
 from dschat.utils import log
+from dschat.utils.command_line import Parser
 from dschat.utils.config import EOT_TOKEN
 from dschat.utils.data.conversation import Conversation, read_messages, structured
 from dschat.utils.data.reward_format import RewardFormat
-from dschat.utils.flags import Parser
 from dschat.utils.model.files.loading import load_frozen
 from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.files.tokenizer import find_tokenizer

@@ -77,7 +77,7 @@ def finished_run(folder: Path) -> dict[str, Any]:
 def keep_records(folder: Path) -> None:
     """Copies those of the run before, which is from now on no longer this folder's finished run."""
     if (folder / "metrics.jsonl").is_file():
-        files = [folder / name for name in (*LINE_FILES, "run.json") if (folder / name).is_file()]
+        files = [folder / name for name in (*LINE_FILES, "run.json", "run.yaml") if (folder / name).is_file()]
         kept = next(path for n in itertools.count(1) if not (path := folder / "earlier-runs" / str(n)).exists())
         try:
             kept.mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""What a run writes down as it goes: metrics.jsonl, rollouts.jsonl, run.json, TensorBoard and Weights & Biases."""
+"""What a run writes down as it goes: metrics.jsonl, rollouts.jsonl, run.json, run.yaml and dashboards."""
 
 import json
 import math
@@ -12,6 +12,7 @@ from dschat.utils import log
 from dschat.utils.config import RunConfig
 from dschat.utils.errors import RunError, UserError
 from dschat.utils.job import ranks
+from dschat.utils.settings_file import settings_text
 
 LINE_FILES = ("metrics.jsonl", "rollouts.jsonl")
 
@@ -35,6 +36,11 @@ def replace_text(file: Path, text: str) -> None:
     with _writing(file):
         draft.write_text(text, encoding="utf-8")
         draft.replace(file)
+
+
+def write_settings(config: RunConfig, file: Path) -> None:
+    comment = f"To repeat this, on {ranks.count()} rank(s): dschat {config.command} --config {file.name}"
+    replace_text(file, settings_text(config.chosen_values(), comment))
 
 
 class Records:
@@ -64,6 +70,8 @@ class Records:
                         os.truncate(file, min(sizes[name], file.stat().st_size))
                     else:
                         file.unlink()
+        if self.folder:
+            write_settings(self.config, self.folder / "run.yaml")
         if self.config.enable_wandb and self.is_writer:
             import wandb
 
