@@ -24,5 +24,6 @@ def tuned_launchers() -> list[Path]:
 def plan_arguments(launcher: Path) -> list[str]:
     """Of `dschat plan`."""
     command, folder = command_of(launcher, dry_run=True), launcher.relative_to(ROOT).parts[1]
-    step = next(name for name, (module, _) in COMMANDS.items() if module == f"{folder}.main")
+    script = Path(command[command.index("--plan") - 1]).stem
+    step = next(name for name, (module, _) in COMMANDS.items() if module == f"{folder}.{script}")
     return [step, *command[command.index("--plan") + 1 :]]

@@ -194,10 +194,11 @@ def gae(rewards, values, gamma, lam):
     return torch.stack(advantages)
 
 
-def group_advantages(estimator, scores, kls, kl_ctl):
+def group_advantages(estimator, scores, kls, kl_ctl, scale="group"):
     """For one prompt's answers. RLOO is Ahmadian et al. 2024; GRPO is Shao et al. 2024, with the KL in the reward."""
     if estimator == "grpo":
-        return (scores - scores.mean()) / (scores.std() + 1e-6) - kl_ctl * (kls - kls.mean())
+        deviation = scores.std() + 1e-6 if scale == "group" else 1
+        return (scores - scores.mean()) / deviation - kl_ctl * (kls - kls.mean())
     returns = scores - kl_ctl * kls
     return torch.stack([own - torch.cat([returns[:n], returns[n + 1 :]]).mean() for n, own in enumerate(returns)])
 
@@ -216,10 +217,14 @@ class LinearCritic(nn.Module):
 class Rlhf:
     """PPO (Schulman et al. 2017) with the KL penalty of Ziegler et al. 2019, or RLOO or GRPO in place of its critic."""
 
-    def __init__(self, flags, drawn, function):
+    def __init__(self, flags, drawn, function, after_turn=lambda turn: []):
+        """`after_turn` gives the tokens that tools answer a turn with; none if it calls none."""
+        self.after_turn, self.sampler_error = after_turn, getattr(flags, "sampler_error", 0)
         self.flags, self.function, self.kl_ctl, self.prompts_seen = flags, function, flags.kl_ctl, 0
         self.actor = Policy(flags.actor_model_name_or_path, flags.temperature)
         self.reference = copy.deepcopy(self.actor)
+        teacher = flags.teacher_model_name_or_path
+        self.teacher = Policy(teacher, flags.temperature) if teacher else None
         self.judge = Scorer(flags.critic_model_name_or_path) if flags.critic_model_name_or_path else None
         self.trainers = {"actor": Trainer(self.actor, flags, flags.max_steps, drawn["actor"], "actor_")}
         self.critic, self.lam = None, flags.lam if flags.lam is not None else 0.95 if self.judge else 1.0
@@ -234,13 +239,32 @@ class Rlhf:
         return self.critic(texts)[:, :-1] if self.judge else self.critic(self.actor.features(texts))
 
     def score(self, prompt, answer):
-        flags, stopped = self.flags, answer[-1] == EOS
-        words = answer[:-1] if stopped else answer
+        """None if nothing scores it."""
+        flags, turns = self.flags, self.turns(answer)
+        words = answer[:-1] if answer[-1] == EOS else answer
         by_model = float(self.judge([prompt + words])[0, -1]) if self.judge else 0
-        by_function = self.function(words) if flags.reward_function else 0
-        limit = flags.clip_reward_value
+        by_functions = self.function(words) if flags.reward_function else [0]
+        weighted = zip(flags.reward_weights or [1] * 9, np.atleast_1d(by_functions), strict=False)
+        if not (parts := [weight * part for weight, part in weighted if part is not None]) and not self.judge:
+            return None
+        limit, by_function = flags.clip_reward_value, sum(parts)
         score = np.clip(by_model + by_function, -limit, limit) if limit else np.clip(by_model, -5, 5) + by_function
+        if (excess := len(answer) - flags.max_answer_seq_len + flags.overlong_tokens) > 0:
+            score -= excess / flags.overlong_tokens
+        stopped = answer[-1] == EOS and not self.after_turn([answer[t] for t in turns[-1]])
         return float(score) - (0 if stopped else flags.missing_eos_penalty or 0)
+
+    def turns(self, answer):
+        """The places of each turn's tokens. Between two turns stand the tools' tokens, and nothing else."""
+        turns, t = [[]], 0
+        while t < len(answer):
+            turns[-1].append(t)
+            t += 1
+            if answer[t - 1] == EOS and t < len(answer):
+                forced = self.after_turn([answer[at] for at in turns[-1]])
+                assert forced and answer[t : t + len(forced)] == forced
+                turns, t = [*turns, []], t + len(forced)
+        return turns
 
     def check_draws(self, answered):
         flags, size = self.flags, self.flags.samples_per_prompt
@@ -248,9 +272,16 @@ class Rlhf:
             seed = [flags.seed, self.prompts_seen + row // size, row % size]
             uniforms = np.random.default_rng(seed).random(flags.max_answer_seq_len, dtype=np.float32)
             distributions = self.actor.distributions([prompt + answer])[0, len(prompt) - 1 :]
-            assert answer == [drawn_token(*pair, flags) for pair in zip(distributions, uniforms, strict=False)]
+            assert len(answer) <= flags.max_answer_seq_len
+            assert all(
+                answer[t] == drawn_token(distributions[t], uniforms[t], flags) for t in sum(self.turns(answer), [])
+            )
             assert len(answer) == flags.max_answer_seq_len or answer[-1] == EOS
         self.prompts_seen += len(answered) // size
+
+    @staticmethod
+    def of_chosen(per_token, samples):
+        return torch.cat([row[sample.chosen] for row, sample in zip(per_token, samples, strict=True)])
 
     @torch.no_grad()
     def experience(self, answered):
@@ -258,30 +289,40 @@ class Rlhf:
         self.check_draws(answered)
         texts, samples = [prompt + answer for prompt, answer in answered], []
         for text, (prompt, answer) in zip(texts, answered, strict=True):
-            old, reference = (model([text])[0, len(prompt) - 1 :] for model in (self.actor, self.reference))
-            score = self.score(prompt, answer)
-            samples.append(SimpleNamespace(text=text, start=len(prompt), old=old, kl=old - reference, score=score))
+            chosen = torch.tensor(sum(self.turns(answer), [])) + len(prompt) - 1
+            old, reference, teacher = (
+                m([text])[0, chosen] for m in (self.actor, self.reference, self.teacher or self.actor)
+            )
+            sample = SimpleNamespace(text=text, chosen=chosen, old=old, kl=old - reference, taught=teacher - old)
+            sample.score, sample.advantage = self.score(prompt, answer), torch.tensor(0.0)
+            samples.append(sample)
         if isinstance(self.critic, LinearCritic) and not hasattr(self.critic, "mean"):
-            features = self.actor.features(texts)[mask_from([s.start for s in samples], texts)]
+            features = self.of_chosen(self.actor.features(texts), samples)
             self.critic.mean, self.critic.deviation = features.mean(0), features.std(0, correction=0)
-            returns = [gae(self.rewards(s), 0 * s.old, self.flags.gamma, 1) for s in samples]
+            returns = [
+                0 * s.old if s.score is None else gae(self.rewards(s), 0 * s.old, self.flags.gamma, 1) for s in samples
+            ]
             self.critic.bias.fill_(torch.cat(returns).mean())
         for first in range(0, len(samples), self.flags.samples_per_prompt):
             group = samples[first : first + self.flags.samples_per_prompt]
             if self.critic:
                 for sample in group:
-                    sample.values = self.values([sample.text])[0, sample.start - 1 :]
-            else:
+                    sample.values = self.values([sample.text])[0, sample.chosen]
+            elif len(group := [sample for sample in group if sample.score is not None]) > 1:
                 scores, kls = torch.tensor([[s.score, s.kl.sum()] for s in group]).T
-                advantages = group_advantages(self.flags.advantage_estimator, scores, kls, self.kl_ctl)
-                for sample, advantage in zip(group, advantages, strict=True):
-                    sample.advantage = advantage
+                estimator, scale = self.flags.advantage_estimator, self.flags.advantage_scale
+                for sample, own in zip(
+                    group, group_advantages(estimator, scores, kls, self.kl_ctl, scale), strict=True
+                ):
+                    sample.advantage = own
         return samples
 
     def rewards(self, sample):
         return F.pad(torch.tensor([sample.score]), (len(sample.kl) - 1, 0)) - self.kl_ctl * sample.kl
 
     def advantages_and_returns(self, sample):
+        if sample.score is None:
+            return 0 * sample.values, sample.values
         advantages = gae(self.rewards(sample), sample.values, self.flags.gamma, self.lam)
         return advantages, advantages + sample.values
 
@@ -291,23 +332,43 @@ class Rlhf:
 
     def actor_loss(self, new, old, advantages):
         ratio = (new - old).exp()
-        clipped = ratio.clamp(1 - self.flags.cliprange, 1 + self.flags.cliprange)
+        clipped = ratio.clamp(1 - self.flags.cliprange, 1 + (self.flags.cliprange_high or self.flags.cliprange))
         return -torch.minimum(ratio * advantages, clipped * advantages).mean()
+
+    def gspo_loss(self, new, old, advantages, lengths):
+        """An answer is one action, with the mean of its log-probs."""
+        answers = ([part.mean() for part in values.split(lengths)] for values in (new, old, advantages))
+        return self.actor_loss(*map(torch.stack, answers))
+
+    def cispo_loss(self, new, old, advantages):
+        """The ratio is a weight with no gradient, and is capped only from above."""
+        weights = (new - old).exp().clamp(max=1 + (self.flags.cliprange_high or 4)).detach()
+        return -(weights * advantages * new).mean()
 
     def update(self, samples, number, blocks):
         flags, texts = self.flags, [sample.text for sample in samples]
-        mask = mask_from([sample.start for sample in samples], texts)
+        lengths = [len(sample.old) for sample in samples]
         if self.critic:
             advantages, returns = map(torch.cat, zip(*map(self.advantages_and_returns, samples), strict=True))
             old = torch.cat([sample.values for sample in samples])
-            self.trainers["critic"].step(self.critic_loss(self.values(texts)[mask], old, returns))
+            self.trainers["critic"].step(self.critic_loss(self.of_chosen(self.values(texts), samples), old, returns))
         else:
             advantages = torch.cat([sample.advantage.expand(len(sample.old)) for sample in samples])
         if number <= flags.critic_warmup_steps:
             return
         if flags.whiten_advantages:
-            advantages = (advantages - advantages.mean()) / advantages.std(correction=0)
-        loss = self.actor_loss(self.actor(texts)[mask], torch.cat([sample.old for sample in samples]), advantages)
+            counts = torch.cat([torch.full_like(s.old, s.score is not None) for s in samples]).bool()
+            advantages = counts * (advantages - advantages[counts].mean()) / advantages[counts].std(correction=0)
+        if self.teacher:
+            advantages = advantages + torch.cat([sample.taught for sample in samples])
+        new, old = self.of_chosen(self.actor(texts), samples), torch.cat([sample.old for sample in samples])
+        if flags.sampler_weight_cap:  # A weight is positive, so it may as well scale the advantage.
+            sampler = (1 + self.sampler_error) * old + self.sampler_error
+            advantages = advantages * (old - sampler).exp().clamp(max=flags.sampler_weight_cap)
+        if flags.policy_loss == "gspo":
+            loss = self.gspo_loss(new, old, advantages, lengths)
+        else:
+            loss = (self.cispo_loss if flags.policy_loss == "cispo" else self.actor_loss)(new, old, advantages)
         if flags.unsupervised_dataset_name:
             assert len(blocks) == len(samples)
             loss = loss - flags.unsup_coef * self.actor(blocks).mean()
@@ -317,9 +378,9 @@ class Rlhf:
             self.kl_ctl *= 1 + np.clip(kl / flags.target_kl - 1, -0.2, 0.2) / 2
 
 
-def rlhf(flags, rollouts, drawn, function, blocks):
+def rlhf(flags, rollouts, drawn, function, blocks, *after_turn):
     """`rollouts` has, by the number of the update, each (prompt, answer) that was sampled just before it."""
-    run, queue, size = Rlhf(flags, drawn, function), [], flags.per_device_training_batch_size
+    run, queue, size = Rlhf(flags, drawn, function, *after_turn), [], flags.per_device_training_batch_size
     per_round = flags.per_device_generation_batch_size * flags.generation_batches * flags.samples_per_prompt
     for number in range(1, flags.max_steps + 1):
         fresh = run.experience(rollouts[number]) if number in rollouts else []

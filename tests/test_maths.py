@@ -101,3 +101,24 @@ def test_dpo_gives_the_recorded_loss(case):
     assert dpo_loss(chosen, rejected, case["label_smoothing"]).mean() == pytest.approx(
         case["original"]["loss"], abs=1e-9
     )
+
+
+def slopes_of(loss, ratios, advantages, *settings):
+    logprobs = tensor(ratios).log().requires_grad_()
+    loss(logprobs, torch.zeros_like(logprobs), tensor(advantages), *settings).sum().backward()
+    return logprobs.grad.tolist()
+
+
+def test_todays_losses_give_slopes_worked_by_hand():
+    ratios, advantages = [1.25, 1.3, 0.75, 0.75, 9], [1, 1, 1, -1, -1]
+    assert slopes_of(ppo_math.policy_loss, ratios, advantages, 0.2, 0.28) == pytest.approx([-1.25, 0, -0.75, 0, 9])
+    clipped = ppo_math.is_clipped(tensor(ratios).log(), tensor(advantages), 0.2, 0.28)
+    assert clipped.tolist() == [False, True, False, True, False]
+    assert slopes_of(ppo_math.cispo_loss, ratios, advantages, 5) == pytest.approx([-1.25, -1.3, -0.75, 0.75, 5])
+    # The first answer's ratio is 1.1, though both its tokens are far out; the second's is 2.
+    found = slopes_of(ppo_math.gspo_loss, [4 * 1.21, 1 / 4, 4, 1], [1, 3, 1, 1], [2, 2], 0.2, 0.2)
+    assert found == pytest.approx([-0.55, -1.65, 0, 0])
+    assert ppo_math.sampler_weights(tensor([0.1, 0.9]).log(), tensor([0.2, 0.1]).log(), 2).tolist() == pytest.approx(
+        [0.5, 2]
+    )
+    assert [ppo_math.overlong_penalty(length, 10, 4) for length in (5, 6, 7, 10)] == [0, 0, 0.25, 1]

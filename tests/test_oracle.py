@@ -20,6 +20,7 @@ from transformers import PreTrainedTokenizerFast
 
 from dschat.recipes import RECIPES
 from dschat.utils import log
+from dschat.utils.rollout.sampler import Sampling
 
 VOCABULARY = 24
 TUNING = {"weight_decay": 0, "lora_dim": 0, "lora_module_name": "layers.", "lora_learning_rate": 5e-4}
@@ -44,7 +45,9 @@ DEFAULTS = {
         "advantage_estimator": "gae", "kl_ctl": 0.1, "target_kl": None, "clip_reward_value": None, "gamma": 1.0,
         "missing_eos_penalty": None, "cliprange": 0.2, "cliprange_value": 0.2, "lam": None, "whiten_advantages": False,
         "unsupervised_dataset_name": None, "unsup_coef": 27.8, "reward_function": None,
-        "critic_model_name_or_path": None,
+        "critic_model_name_or_path": None, "teacher_model_name_or_path": None, "reward_weights": None,
+        "overlong_tokens": 0, "advantage_scale": "group", "policy_loss": "ppo", "cliprange_high": None,
+        "sampler_weight_cap": None,
     },
 }  # fmt: skip
 # Flags that choose the text, or where and in what pieces the work is done, or what is written. Other tests have them.
@@ -60,7 +63,7 @@ NOT_IN_THE_MATHS = """
     per_device_eval_batch_size eval_interval eval_iters eval_steps eval_prompts save_rollouts print_loss print_answers
     print_answers_interval enable_tensorboard tensorboard_path enable_wandb local_rank deepspeed deepspeed_config
     status_file prompt_format system_prompt chat_template chat_template_kwargs long_rows keep_best reward_workers
-    reward_retries
+    reward_retries eval_samples tools environment max_turns tool_timeout tool_workers
 """
 
 ROWS = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "dropout": 0, "learning_rate": 3e-3}
@@ -74,6 +77,10 @@ PPO = SIXES | {"critic_model_name_or_path": "<scorer>", "critic_learning_rate": 
 GROUPS = ROLLOUTS | {"per_device_generation_batch_size": 3, "per_device_training_batch_size": 12, "kl_ctl": 0.5}
 GROUPS |= {"samples_per_prompt": 4, "reward_function": "<function>"}
 FLAT = {"kl_ctl": 0, "max_answer_seq_len": 2, "actor_weight_decay": 0.5}  # so short that few answers score
+REUSED = GROUPS | {"advantage_estimator": "grpo", "ppo_epochs": 2, "max_steps": 4}
+TWO_FUNCTIONS = {"reward_function": "<functions>", "reward_weights": [0.5, -2]}
+TEACHER = {"teacher_model_name_or_path": "<teacher>", "temperature": 0.8}
+SAMPLER_ERROR = 0.4
 CASES = {
     "sft": ("sft", IN_FULL | {"answer_only_loss": True}),
     "sft lora": ("sft", ONLY_LORA | {"loss_on": "assistant"}),
@@ -109,11 +116,23 @@ CASES = {
     "rloo larger than the budget": ("rlhf", GROUPS | {"advantage_estimator": "rloo", "micro_batch_tokens": 20}),
     "grpo flat": ("rlhf", GROUPS | FLAT | {"advantage_estimator": "grpo", "max_steps": 6}),
     "rloo flat reused": ("rlhf", GROUPS | FLAT | {"advantage_estimator": "rloo", "ppo_epochs": 2, "max_steps": 4}),
+    "higher clip": ("rlhf", REUSED | {"cliprange": 0.02, "cliprange_high": 0.3, "sampler_weight_cap": 1.5}),
+    "gspo": ("rlhf", REUSED | {"policy_loss": "gspo", "cliprange": 0.1, "cliprange_high": 0.3, "overlong_tokens": 3}),
+    "cispo": ("rlhf", REUSED | {"policy_loss": "cispo", "cliprange_high": 0.1, "advantage_scale": "none"}),
+    "grpo unscored": ("rlhf", GROUPS | TWO_FUNCTIONS | {"advantage_estimator": "grpo"}),
+    "ppo unscored": ("rlhf", SIXES | TWO_FUNCTIONS | {"whiten_advantages": True}),
+    "teacher and flat groups": ("rlhf", REUSED | FLAT | TEACHER | {"seed": 3}),
+    "teacher and ppo": ("rlhf", PPO | TEACHER | {"whiten_advantages": True}),
+    "teacher alone": ("rlhf", SIXES | TEACHER | {"advantage_estimator": "grpo", "kl_ctl": 0}),
 }  # fmt: skip
 
 
 def low_words(words):
     return 1.5 * sum(word < 4 for word in words)
+
+
+def two_that_may_pass(words):
+    return [low_words(words) if sum(words) % 2 else None, len(words) if sum(words) % 4 == 1 else None]
 
 
 def as_text(words):
@@ -133,7 +152,8 @@ def make_world(folder, family="llama", system=(), **shape):
     scorer = tiny.reward_model(
         folder / "scorer", family, scale=1.5, dschat={"closing_text": ""}, vocab_size=VOCABULARY, **shape
     )
-    for model in (policy, scorer):
+    teacher = tiny.language_model(folder / "teacher", "gpt2", vocab_size=VOCABULARY)
+    for model in (policy, scorer, teacher):
         for name in ("tokenizer.json", "tokenizer_config.json"):
             (folder / model / name).unlink()
         PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>").save_pretrained(model)
@@ -145,11 +165,15 @@ def make_world(folder, family="llama", system=(), **shape):
     blocks = [some(10, 10) for _ in range(6)]
     (folder / "text.txt").write_text("".join(as_text(block) + "\n" for block in blocks))
     (folder / "f.py").write_text(
-        "def f(answers): return [1.5 * sum(int(word[1:]) < 4 for word in answer.split()) for answer in answers]"
+        "def f(answers): return [1.5 * sum(int(word[1:]) < 4 for word in answer.split()) for answer in answers]\n"
+        "def total(text): return sum(int(word[1:]) for word in text.split())\n"
+        "def odd(completions): return [f([text])[0] if total(text) % 2 else None for text in completions]\n"
+        "def rare(solution_str): return len(solution_str.split()) if total(solution_str) % 4 == 1 else None\n"
     )
     columns = [dict(zip(("prompt", "chosen", "rejected"), map(as_text, row), strict=True)) for row in rows]
     data = tiny.write_jsonl(folder / "rows.jsonl", columns)
     paths = {"<scorer>": scorer, "<function>": f"{folder}/f.py:f", "<text>": folder / "text.txt"}
+    paths |= {"<teacher>": teacher, "<functions>": [f"{folder}/f.py:odd", f"{folder}/f.py:rare"]}
     return SimpleNamespace(folder=folder, policy=policy, paths=paths, rows=rows, blocks=blocks, data=data)
 
 
@@ -214,10 +238,23 @@ def flags_in(world, command, changed):
 
 
 def oracles_updates(world, command, flags, folder, starts, answer_tokens):
-    flags = SimpleNamespace(**DEFAULTS[command] | flags)
+    flags = SimpleNamespace(**DEFAULTS[command] | flags, sampler_error=SAMPLER_ERROR)
     if command != "rlhf":
         return getattr(oracle, command)(flags, world.rows, starts)
-    return oracle.rlhf(flags, sampled(folder, answer_tokens), starts, low_words, world.blocks)
+    function = two_that_may_pass if isinstance(flags.reward_function, list) else low_words
+    return oracle.rlhf(flags, sampled(folder, answer_tokens), starts, function, world.blocks)
+
+
+def make_the_sampler_err(monkeypatch):
+    """In fp32 its log-probs are the trainer's, and so a weight for their gap would be 1."""
+    draw = Sampling.draw
+
+    def erring(*arguments):
+        token, logprob = draw(*arguments)
+        return token, (1 + SAMPLER_ERROR) * logprob + SAMPLER_ERROR
+
+    monkeypatch.setattr(Sampling, "draw", erring)
+    monkeypatch.setattr("dschat.utils.engine.building.check_decoding", lambda *_, **__: "cache")
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -225,6 +262,8 @@ def test_a_run_makes_the_oracles_updates_and_every_flag_counts(tmp_path, world, 
     command = CASES[case][0]
     given, changed = flags_in(world, *CASES[case])
     watched = watch_engines(monkeypatch)
+    if "sampler_weight_cap" in changed:
+        make_the_sampler_err(monkeypatch)
     tiny.run(command, **{"micro_batch_tokens": 30} | given | changed, dtype="fp32", output_dir=tmp_path)
     roles = dict(zip(["actor", "critic"] if command == "rlhf" else ["model"], watched, strict=False))
     starts, found = ({role: pair[part] for role, pair in roles.items()} for part in range(2))
@@ -236,6 +275,11 @@ def test_a_run_makes_the_oracles_updates_and_every_flag_counts(tmp_path, world, 
     assert_agree(found, wanted, starts)
     main = next(iter(wanted.values()))
     assert tiny.metrics(tmp_path, "grad_norm")[-len(main) :] == pytest.approx([u["grad_norm"] for u in main], rel=2e-3)
+    if "unscored" in case:
+        assert {row["score"] is None for row in tiny.read_jsonl(tmp_path / "rollouts.jsonl")} == {True, False}
+    if "cliprange_high" in changed:
+        first, second, *_ = tiny.metrics(tmp_path, "clip_fraction")
+        assert first == 0 < second < 1
     if "flat" in case:
         assert any(0 < share < 1 for share in tiny.metrics(tmp_path, "flat_groups"))
 

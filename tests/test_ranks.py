@@ -7,10 +7,12 @@ import sys
 import time
 from argparse import Namespace
 
+import conventions
 import own_loops
 import pytest
 import rank_worker
 import tiny
+import tool_world
 import torch
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -161,8 +163,25 @@ def two_ranks(tmp_path_factory, store, flags_for, common):
         "rlhf",
         sharded | own | {"actor_model_name_or_path": folder / "case-c", "max_steps": 2, "max_prompt_seq_len": 48},
     )
+    cases["conventions"] = ("grpo", conventions.flags(folder) | {"per_device_generation_batch_size": 2})
+    cases |= episodes(folder, ranks=2)
     cases |= {name: (name.partition(" ")[0], flags) for name, flags in own_scripts(flags_for).items()}
     return folder, *launch(folder, cases)
+
+
+def episodes(folder, ranks):
+    """On the shards, beside a teacher, and with held-out prompts that the ranks cannot share evenly."""
+    (folder := folder / "world").mkdir()
+    flags, _ = tool_world.make(folder, [tool_world.call("look")], ["look"], edit=tool_world.favour(0, 10))
+    flags |= {
+        "environment": f"{folder}/t.py:Counter",
+        "reward_function": f"{folder}/t.py:looks",
+        "max_answer_seq_len": 20,
+    }
+    flags |= {"teacher_model_name_or_path": flags["actor_model_name_or_path"], "eval_prompts": 3, "eval_samples": 2}
+    flags |= {"per_device_generation_batch_size": 2 // ranks, "eval_steps": 2}
+    flags |= {"actor_zero_stage": 3, "gather_actor": "no"} if ranks > 1 else {}
+    return {"episodes": ("grpo", flags), "evaluated": ("eval", flags)}
 
 
 def own_scripts(flags_for):
@@ -247,6 +266,18 @@ def test_two_ranks_train_like_one(assert_like_one_rank, two_ranks, flags_for, co
 def test_sharded_variants_train_like_one_rank(assert_like_one_rank, two_ranks, flags_for, name):
     command, extra = variants(two_ranks[0])[name]
     assert_like_one_rank(two_ranks[0] / name, command, flags_for(command, 0, 4, 1) | extra)
+
+
+def test_reward_functions_in_each_convention_score_alike_on_two_ranks(two_ranks):
+    conventions.assert_scored_as_by_hand(two_ranks[0] / "conventions")
+
+
+def test_episodes_and_their_evaluation_are_those_of_one_rank(tmp_path, two_ranks):
+    for name, (command, flags) in episodes(tmp_path, ranks=1).items():
+        tiny.run(command, **flags, output_dir=tmp_path / name)
+    for file in ("episodes/rollouts.jsonl", "episodes/eval_answers.jsonl", "evaluated/answers.jsonl"):
+        assert tiny.read_jsonl(tmp_path / file) == tiny.read_jsonl(two_ranks[0] / file) != []
+    tiny.assert_same_training(tmp_path / "episodes/actor", two_ranks[0] / "episodes/actor", tmp_path / "world/model")
 
 
 def test_two_ranks_were_compared_where_one_had_only_flat_groups_and_with_all_groups_flat(two_ranks):

@@ -59,7 +59,8 @@ def test_the_comparison_notices_each_kind_of_break():
 def test_every_flag_still_parses_as_it_did(module):
     now = release_surface.flags(module)
     for spelling, (destination, values, is_required, choices) in SURFACE["flags"][module].items():
-        assert now[spelling][:2] == [destination, values] and set(choices) <= set(now[spelling][3] or choices), spelling
+        takes = [[destination, values], *[[destination, "+"]] * (values is None)]  # one value, or now more
+        assert now[spelling][:2] in takes and set(choices) <= set(now[spelling][3] or choices), spelling
         assert is_required or not now[spelling][2], spelling
 
 

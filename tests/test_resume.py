@@ -193,7 +193,9 @@ def test_bad_output_folders_are_refused_at_the_start(tmp_path, supervised, actor
 
 def started(command, folder, updates, **options):
     """Once it has logged this many updates."""
-    process = subprocess.Popen(command, cwd=tiny.ROOT, env=tiny.fresh_environment(), start_new_session=True, **options)
+    hears_hangups = ["env", "--default-signal=HUP"]  # even where the tests run under nohup
+    options |= {"cwd": tiny.ROOT, "env": tiny.fresh_environment(), "start_new_session": True}
+    process = subprocess.Popen([*hears_hangups, *command], **options)
     file, deadline = folder / "metrics.jsonl", time.monotonic() + 200
     while not (file.exists() and file.read_bytes().count(b"\n") >= updates):
         assert process.poll() is None and time.monotonic() < deadline

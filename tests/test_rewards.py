@@ -96,7 +96,7 @@ def test_a_function_gets_the_columns_and_adds_to_the_model_unclipped(tmp_path, r
     assert sorted(round(b - a) for a, b in zip(alone, added, strict=True)) == list(range(100, 108))
     assert tiny.metrics(tmp_path / "added", "critic_loss")[0] > 1000
     (row,) = tiny.metrics(tmp_path / "added")
-    assert (row["reward/function"], row["reward/model"]) == pytest.approx((103.5, sum(alone) / 8))
+    assert (row["reward/reward"], row["reward/model"]) == pytest.approx((103.5, sum(alone) / 8))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ COMMANDS = {
     "reward": ("step2_reward_model.main", "step 2: train a reward model on preference pairs"),
     "dpo": ("step2_dpo_finetuning.main", "fine-tune directly on preference pairs"),
     "rlhf": ("step3_rlhf_finetuning.main", "step 3: PPO, RLOO or GRPO"),
+    "grpo": ("step3_rlhf_finetuning.grpo", "step 3 with GRPO's usual settings: needs a model, data and a reward"),
+    "eval": ("step3_rlhf_finetuning.evaluate", "measure a model's reward and pass@k, and save its answers"),
     "plan": ("tools.plan", "say whether a run fits, from configs alone"),
     "demo": ("tools.demo", "teach distilgpt2 to write positive text"),
     "score": ("tools.score", "score texts with a reward model"),

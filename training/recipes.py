@@ -1,10 +1,11 @@
-"""Each training command's flags, and the class that turns them into a workload without loading weights."""
+"""Each command's flags, and the class that turns them into a workload without loading weights."""
 
 from typing import Any
 
 from dschat.step1_supervised_finetuning import main as sft
 from dschat.step2_dpo_finetuning import main as dpo
 from dschat.step2_reward_model import main as reward
+from dschat.step3_rlhf_finetuning import evaluate, grpo
 from dschat.step3_rlhf_finetuning import main as rlhf
 from dschat.utils.config import RunConfig
 
@@ -13,4 +14,6 @@ RECIPES: dict[str, tuple[type[RunConfig], Any]] = {
     "reward": reward.RECIPE,
     "dpo": dpo.RECIPE,
     "rlhf": rlhf.RECIPE,
+    "grpo": grpo.RECIPE,
+    "eval": evaluate.RECIPE,
 }

@@ -82,6 +82,11 @@ def flag(
     return field(default=default, metadata=metadata | {"repeats": repeats})
 
 
+def flag_of(flags: Any, name: str, default: Any, **changes: Any) -> Any:
+    """Declares a flag of the class `flags` again, in a subclass, with another default or other options."""
+    return field(default=default, metadata={**flags.__dataclass_fields__[name].metadata, **changes})
+
+
 def _argparse_options(annotation: Any) -> dict[str, Any]:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (types.UnionType, typing.Union):

@@ -2,16 +2,21 @@
 
 import importlib.util
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from dschat.utils.errors import UserError, brief
 
 
-def load_from_file(file: str, name: str, flag: str) -> Any:
+def file_and_name(value: str) -> tuple[str, str]:
+    file, colon, name = value.rpartition(":")
+    return (file, name) if colon else (value, "")
+
+
+def _import(file: str, flag: str) -> ModuleType:
     path = Path(file).resolve()
-    if not path.is_file() or not name or path.suffix != ".py":
-        raise UserError(f"{flag} takes file.py:name, and {file!r} is no Python file or the name is missing.")
     spec = importlib.util.spec_from_file_location(f"dschat_user_{path.stem}", path)
     assert spec and spec.loader
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
@@ -21,6 +26,23 @@ def load_from_file(file: str, name: str, flag: str) -> Any:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise UserError(f"{flag}: importing {file} raised {type(error).__name__}: {brief(error)}") from None
-    if not callable(getattr(module, name, None)):
-        raise UserError(f"{flag}: {file} defines no {name}.")
-    return getattr(module, name)
+    return module
+
+
+def load_all(values: Sequence[str], flag: str) -> list[Any]:
+    """A file is imported once, so its functions share what it loads."""
+    modules: dict[Path, ModuleType] = {}
+    found = []
+    for file, name in map(file_and_name, values):
+        path = Path(file).resolve()
+        if not path.is_file() or not name or path.suffix != ".py":
+            raise UserError(f"{flag} takes file.py:name, and {file!r} is no Python file or the name is missing.")
+        module = modules[path] = modules.get(path) or _import(file, flag)
+        if not callable(getattr(module, name, None)):
+            raise UserError(f"{flag}: {file} defines no {name}.")
+        found.append(getattr(module, name))
+    return found
+
+
+def load_from_file(file: str, name: str, flag: str) -> Any:
+    return load_all([f"{file}:{name}"], flag)[0]

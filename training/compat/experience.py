@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,14 @@ class Sample:
     old_values: np.ndarray | None = None
     advantage: float | None = None
     conversation: str = ""
+    asked: str = ""
+    completion: str = ""
 
     kl = Experience.kl
+    # What only today's main.py makes:
+    is_scored = True
+    episode = environment = teacher_logprobs = None
+    scores = details = MappingProxyType[str, Any]({})
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.answer)

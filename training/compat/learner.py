@@ -33,6 +33,7 @@ from dschat.utils.data.rows import Rows
 from dschat.utils.data.tokenizing import Encoded
 from dschat.utils.engine.passes import Runnables, run_without_gradients
 from dschat.utils.engine.trained import Outcome, Trained
+from dschat.utils.errors import UserError
 from dschat.utils.job import ranks
 from dschat.utils.overriding import overridden
 from dschat.utils.packing import on_device
@@ -41,6 +42,10 @@ from dschat.utils.runtime.run import Run
 Sample = Any  # release 0.1's, which today's stages read as one of their own
 CPU = advantages.CPU
 PER_TOKEN_SUMS = ("actor_loss", "critic_loss", "entropy", "logprob_gap", "kl")
+ONLY_IN_MAIN = (
+    "tools", "environment", "teacher_model_name_or_path", "policy_loss", "cliprange_high", "sampler_weight_cap",
+    "eval_samples",
+)  # fmt: skip
 
 
 def roll_out(
@@ -77,6 +82,8 @@ class Rewards:
 
 class Learner(LearningState):
     def __init__(self, engine: DeepSpeedRLHFEngine, config: RLHFConfig, function: RewardFunction | None = None) -> None:
+        if unknown := [name for name in ONLY_IN_MAIN if getattr(config, name) != getattr(RLHFConfig, name)]:
+            raise UserError(f"--{unknown[0]} works in today's main.py, but not in a loop on the Python API.")
         self.engine, self.device, self.rewards = engine, ranks.device(), Rewards(engine, config, function)
         self.lam, self.clock = advantages.gae_lambda(config, engine), Stopwatch()
         self.given_losses: dict[Sample, dict[str, Any]] = {}  # by name, where a trainer's own methods have made them

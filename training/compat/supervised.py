@@ -6,7 +6,7 @@ from typing import Any
 from dschat.step1_supervised_finetuning.main import ANSWERS, WHOLE_TEXTS
 from dschat.step2_dpo_finetuning.main import PREDICTED_PAIRS
 from dschat.step2_reward_model.main import SCORED_PAIRS
-from dschat.step3_rlhf_finetuning.prompts import PROMPTS
+from dschat.step3_rlhf_finetuning.inputs import PROMPTS
 from dschat.utils.config import SupervisedConfig
 from dschat.utils.data.tokenizing import RowEncoder
 from dschat.utils.memory.workload import Workload

@@ -84,12 +84,17 @@ def with_old_policy(models: Models, samples: Sequence[Experience], wanted: Seque
 
 def group_advantages(samples: Sequence[Experience], kls: Tensor, config: RLHFConfig, kl_ctl: float) -> Tensor:
     """Of the answers to one prompt. `kls` may be on the card, and nothing here should wait for it."""
+    advantages, scored = torch.zeros_like(kls, dtype=torch.float64), np.flatnonzero([s.is_scored for s in samples])
+    if len(scored) < 2:
+        return advantages
+    rewards, places = np.array([[s.reward for s in samples if s.is_scored]]), on_device(scored, kls.device)
     # Less the first, which changes no advantage, but makes those of equal rewards exactly 0.
-    rewards = on_device(np.array([[sample.reward - samples[0].reward for sample in samples]]), kls.device)
-    penalties = kl_ctl * kls[None].double()
+    gains, penalties = on_device(rewards - rewards[0, 0], kls.device), kl_ctl * kls[places][None].double()
     if config.advantage_estimator == "rloo":
-        return ppo_math.rloo_advantages(rewards - penalties)[0]
-    return ppo_math.grpo_advantages(rewards, penalties)[0]
+        return advantages.index_copy(0, places, ppo_math.rloo_advantages(gains - penalties)[0])
+    return advantages.index_copy(
+        0, places, ppo_math.grpo_advantages(gains, penalties, config.advantage_scale == "group")[0]
+    )
 
 
 def known_advantages(samples: Sequence[Experience], config: RLHFConfig, kl_ctl: float) -> list[float]:
@@ -145,7 +150,13 @@ def token_targets(
     scores = on_device(np.array([sample.reward for sample in samples], np.float32), device)
     ref_logprobs = joined(samples, "ref_logprobs", device, old_logprobs)
     rewards = ppo_math.token_rewards(old_logprobs, ref_logprobs, scores, lengths, kl_ctl)
-    return ppo_math.gae(rewards, old_values, lengths, gamma, lam)
+    advantages, _ = ppo_math.gae(rewards, old_values, lengths, gamma, lam)
+    advantages = advantages * _is_scored(samples, device)
+    return advantages, advantages + old_values
+
+
+def _is_scored(samples: Sequence[Experience], device: torch.device) -> Tensor:
+    return on_device(np.repeat([sample.is_scored for sample in samples], answer_lengths(samples)), device)
 
 
 def whitened_advantages(
@@ -156,7 +167,9 @@ def whitened_advantages(
         return None
     old = joined(samples, "old_logprobs", CPU), joined(samples, "old_values", CPU) if models.critic else None
     advantages, _ = token_targets(samples, *old, kl_ctl, config.gamma, gae_lambda(config, models))
-    return dict(zip(samples, split_answers(ppo_math.whiten(advantages), samples), strict=True))
+    if (is_scored := _is_scored(samples, CPU)).any():
+        advantages = advantages.masked_scatter(is_scored, ppo_math.whiten(advantages[is_scored]))
+    return dict(zip(samples, split_answers(advantages, samples), strict=True))
 
 
 def calibrate_value_head(models: Models, samples: Sequence[Experience], config: RLHFConfig, kl_ctl: float) -> None:

@@ -20,12 +20,12 @@ PROBED_NATS = (1e-4, 12.0)  # from a token that is certain to one drawn evenly f
 
 
 def flat_share(rounds: Sequence[Round], config: RLHFConfig) -> float | None:
-    """Of the groups in these rounds; None under PPO, which compares no answers."""
-    if config.advantage_estimator == "gae":
+    """Of the groups in these rounds; None where no rewards are compared."""
+    if config.advantage_estimator == "gae" or not config.has_reward:
         return None
     samples, size = [sample for round in rounds for sample in round.samples], config.samples_per_prompt
     groups = in_groups(samples, [size] * (len(samples) // size))
-    return sum(all(s.reward == group.samples[0].reward for s in group.samples) for group in groups) / len(groups)
+    return sum(len({s.reward for s in group.samples if s.is_scored}) < 2 for group in groups) / len(groups)
 
 
 @torch.enable_grad()
@@ -35,7 +35,7 @@ def idle_samples(models: Models, losses_of: LossesOf, samples: Sequence[Experien
     To find that out, the losses are given made-up outputs of every size in place of the actor's.
     """
     candidates = [sample for sample in samples if sample.advantage == 0]
-    if not candidates or models.reference:  # with one, every answer's KL is measured
+    if not candidates or models.reference or models.teacher:  # with either, every answer's KL is measured
         return set()
     tokens = sum(answer_lengths(candidates))
     sizes = np.random.default_rng(0).permuted(np.geomspace(*PROBED_NATS, 2 * tokens, dtype=np.float32))

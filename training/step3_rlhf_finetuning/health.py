@@ -20,7 +20,17 @@ def symptoms(config: RLHFConfig, samples: list[Experience], metrics: dict[str, A
     kl_limit = max(RUNAWAY_KL, RUNAWAY_KL_PER_TOKEN * metrics["answer_len"], 3 * (config.target_kl or 0))
     return {
         "The reward is constant: all answers get the same score, so there is nothing to learn. Check the reward on a "
-        "few answers (--print_answers), or raise --temperature.": len(samples) > 1 and metrics["reward_std"] < 1e-7,
+        "few answers (--print_answers), or raise --temperature.": (
+            config.has_reward and len(samples) > 1 and metrics["reward_std"] < 1e-7
+        ),
+        "Most answers have no score, and teach nothing: every reward function returns None for them.": (
+            sum(not sample.is_scored for sample in samples) > len(samples) / 2
+        ),
+        "No tool is called: the actor writes no call, or --max_answer_seq_len leaves no room for a result. Look at its "
+        "turns (--print_answers); it may need fine-tuning on a few episodes first.": metrics.get("tool_calls") == 0,
+        "Most calls of a tool fail, or have their result cut. The report's episodes show how.": (
+            metrics.get("tool_failures", 0) > metrics.get("tool_calls", 0) / 2
+        ),
         "Nearly all groups are flat: a prompt's answers get equal rewards, so there is nothing to compare. The prompts "
         "may be too easy or too hard; or raise --samples_per_prompt or --temperature.": (
             (metrics.get("flat_groups") or 0) >= MOSTLY_FLAT

@@ -1,5 +1,6 @@
 """What step 3 prints and records: DeepSpeed-Chat's log lines, TensorBoard scalars and rollouts.jsonl."""
 
+import json
 import math
 from collections.abc import Sequence
 from statistics import fmean
@@ -7,13 +8,13 @@ from typing import Any, NamedTuple
 
 from dschat.utils import log
 from dschat.utils.job import ranks
+from dschat.utils.runtime.records import as_json
 from dschat.utils.runtime.run import Run
 
-from .advantages import needs_old_pass
 from .flags import RLHFConfig
 from .models import Models
-from .samples import Experience
-from .schedule import Round
+from .samples import Experience, scores_of
+from .schedule import Round, Schedule
 
 REWARD_EMA_DECAY = 0.9
 SHOWN_ANSWERS = 6
@@ -21,7 +22,35 @@ SHOWN_ANSWERS = 6
 
 def print_answers(samples: Sequence[Experience], step: int) -> None:
     log.say(f"--- prompt --> step={step}, rank=0, {[sample.prompt_text for sample in samples]}")
-    log.say(f"--- ans    --> step={step}, rank=0, {[sample.answer_text for sample in samples]}")
+    log.say(f"--- ans    --> step={step}, rank=0, {[s.completion if s.episode else s.answer_text for s in samples]}")
+
+
+def answer_row(sample: Experience) -> dict[str, Any]:
+    """For rollouts.jsonl, the evaluated answers and the report."""
+    row = {
+        "prompt": sample.prompt_text,
+        "answer": sample.answer_text,
+        "score": sample.score if sample.is_scored else None,
+    }
+    more = {
+        "completion": sample.completion != sample.answer_text and sample.completion,
+        "messages": sample.episode and sample.episode.messages,
+        "scores": len(sample.scores) > 1 and sample.scores,
+        "details": sample.details,
+    }
+    return row | {name: value for name, value in more.items() if value}
+
+
+def say_where_clips_cannot_act(config: RLHFConfig, schedule: Schedule) -> None:
+    chosen = config.chosen_values()
+    if config.policy_loss == "cispo" and "cliprange" in chosen:
+        log.warn("--cliprange has no effect under cispo, whose only clip is at 1 plus --cliprange_high.")
+    if schedule.trains_on_stale_samples or config.actor_dropout:
+        return
+    (log.warn if chosen.keys() & {"cliprange", "cliprange_high"} or config.policy_loss != "ppo" else log.say)(
+        "Each answer is trained on only in the update that sampled it, so its ratio is 1, and no clip can act. A clip "
+        "needs --ppo_epochs 2, or a smaller --per_device_training_batch_size."
+    )
 
 
 class Work(NamedTuple):
@@ -53,11 +82,7 @@ class RoundLog:
         self.generation_batch = config.per_device_generation_batch_size * ranks.count()
         self.reward_ema: float | None = None
         self.samples_trained = 0
-        if not needs_old_pass(config, outlives_update=config.ppo_epochs > 1):
-            log.say(
-                "A sequence that is used only in the update that sampled it takes its old log-probs and values from "
-                "the training pass itself, so neither --cliprange nor --cliprange_value can act on it."
-            )
+        say_where_clips_cannot_act(config, Schedule(config, prompts, ranks.count()))
 
     def state(self) -> dict[str, Any]:
         early = self.run.records.summary.get("early_answers", [])
@@ -74,12 +99,13 @@ class RoundLog:
 
     def rollout(self, samples: list[Experience]) -> None:
         config, step, records = self.config, self.run.step, self.run.records
-        rows = [{"step": step, "prompt": s.prompt_text, "answer": s.answer_text, "score": s.score} for s in samples]
+        rows = [{"step": step} | answer_row(sample) for sample in samples]
         if config.save_rollouts:
             records.append("rollouts.jsonl", rows)
         # The report shows a few answers even of a run that saves none.
-        records.summary.setdefault("early_answers", rows[:SHOWN_ANSWERS])
-        records.summary["late_answers"] = rows[:SHOWN_ANSWERS]
+        shown = json.loads(as_json({"rows": rows[:: max(1, len(rows) // SHOWN_ANSWERS)][:SHOWN_ANSWERS]}))["rows"]
+        records.summary.setdefault("early_answers", shown)
+        records.summary["late_answers"] = shown
         size = self.generation_batch * config.samples_per_prompt
         for start in range(0, len(samples) if config.print_answers else 0, size):
             if (number := self._place(samples[start].index)[1]) % config.print_answers_interval == 0:
@@ -111,7 +137,7 @@ class RoundLog:
         actor_loss, critic_loss, text_loss = (
             sums[f"{n}_loss"] / len(round.history) for n in ("actor", "critic", "unsupervised")
         )
-        reward = sum(sample.score for sample in samples) / len(samples)
+        reward = float(scores_of(samples).mean())
         if math.isfinite(reward):
             before = reward if self.reward_ema is None else self.reward_ema
             self.reward_ema = REWARD_EMA_DECAY * before + (1 - REWARD_EMA_DECAY) * reward

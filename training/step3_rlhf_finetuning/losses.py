@@ -26,6 +26,7 @@ class TokenBatch:
     sampler_logprobs: Tensor
     advantages: Tensor
     returns: Tensor
+    teacher_logprobs: Tensor | None = None  # the advantages include its term already
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,19 @@ class Loss:
 
 
 def actor_loss(batch: TokenBatch, config: RLHFConfig) -> Loss:
-    return Loss(ppo_math.policy_loss(batch.logprobs, batch.old_logprobs, batch.advantages, config.cliprange))
+    new, old, advantages, (low, high) = batch.logprobs, batch.old_logprobs, batch.advantages, config.clips
+    log_ratio = new.detach() - old
+    if config.policy_loss == "cispo":
+        terms, clipped = ppo_math.cispo_loss(new, old, advantages, 1 + high), log_ratio.exp() > 1 + high
+    elif config.policy_loss == "gspo":
+        terms = ppo_math.gspo_loss(new, old, advantages, batch.lengths, low, high)
+        clipped = ppo_math.is_clipped(ppo_math.answer_means(log_ratio, batch.lengths), advantages, low, high)
+    else:
+        terms = ppo_math.policy_loss(new, old, advantages, low, high)
+        clipped = ppo_math.is_clipped(log_ratio, advantages, low, high)
+    if cap := config.sampler_weight_cap:
+        terms = terms * ppo_math.sampler_weights(old, batch.sampler_logprobs, cap)
+    return Loss(terms, "answer" if config.policy_loss == "gspo" else "token", metrics={"clip_fraction": clipped})
 
 
 def critic_loss(batch: TokenBatch, config: RLHFConfig) -> Loss:
@@ -53,6 +66,8 @@ def compute_losses(batch: TokenBatch, config: RLHFConfig) -> dict[str, Loss]:
     losses = {"actor_loss": actor_loss(batch, config)}
     if batch.values is not None:
         losses["critic_loss"] = critic_loss(batch, config)
+    if batch.teacher_logprobs is not None:
+        losses["teacher_kl"] = Loss(batch.old_logprobs - batch.teacher_logprobs, per="answer", trains=None)
     return losses | {
         "entropy": Loss(batch.entropy, trains=None),
         "logprob_gap": Loss((batch.old_logprobs - batch.sampler_logprobs).abs(), trains=None),

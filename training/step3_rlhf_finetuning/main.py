@@ -22,14 +22,14 @@ from dschat.utils.job import ranks
 from dschat.utils.runtime.run import Progress, Run, started
 
 from .advantages import Whitened, estimate_advantages, whitened_advantages
-from .evaluation import held_out_metrics, sample_held_out
+from .evaluation import answer_rows, held_out_metrics, sample_held_out
 from .flags import RLHFConfig
 from .flat_groups import flat_share, idle_samples
 from .health import Health
 from .inputs import Inputs
 from .logs import RoundLog
 from .losses import Loss, compute_losses
-from .metrics import Stopwatch, scorer_metrics, update_metrics
+from .metrics import Stopwatch, episode_metrics, scorer_metrics, update_metrics
 from .models import Models, build_models
 from .prompts import Prompts
 from .reward_function import RewardFunction
@@ -37,6 +37,7 @@ from .rollouts import roll_out_groups
 from .samples import Experience
 from .schedule import LearningState, Schedule
 from .scorers import Scorer, make_scorers, score
+from .toolbox import Toolbox
 from .update import UnsupervisedText, training_pass, update
 
 RECIPE = RLHFConfig, Inputs  # what --plan needs: the flags, and what turns them into a workload
@@ -52,16 +53,16 @@ class Setup(NamedTuple):
 
 def set_up(run: Run, config: RLHFConfig) -> Setup:
     """Everything that can be refused comes before the weights load."""
-    function = RewardFunction.of(config)
-    inputs = Inputs(config)
+    function, toolbox = RewardFunction.of(config), Toolbox.of(config)
+    inputs = Inputs(config, tools=toolbox.schemas if toolbox else None)
     chunks = run.admit(inputs.workload(config), inputs.workload)
     prompts = Prompts(run, config, inputs)
     schedule, state = Schedule(config, len(prompts), ranks.count()), LearningState(config)
     log.say(f"The run has {schedule.updates} updates.")
     run.expect(schedule.updates)
     schedule.warn_of_odd_sizes(len(prompts))
-    models = build_models(config, inputs, chunks, schedule.updates)
-    return Setup(models, make_scorers(config, inputs, models, function, state), prompts, schedule, state)
+    models = build_models(config, inputs, chunks, schedule.updates, toolbox)
+    return Setup(models, make_scorers(config, inputs, models, function, state, schedule), prompts, schedule, state)
 
 
 def gather_experience(setup: Setup, config: RLHFConfig, due: range, clock: Stopwatch) -> list[Experience]:
@@ -96,7 +97,9 @@ def run_updates(run: Run, config: RLHFConfig, setup: Setup) -> None:
     logs, health = RoundLog(run, config, models, len(prompts)), Health(config, total)
 
     def evaluate(prefix: str = "eval") -> dict[str, Any]:
-        return held_out_metrics(sample_held_out(models, scorers, prompts.held_out, config), state.updates_done, prefix)
+        samples = sample_held_out(models, scorers, prompts.held_out, config)
+        run.records.append("eval_answers.jsonl", ({"step": state.updates_done} | row for row in answer_rows(samples)))
+        return held_out_metrics(samples, state.updates_done, prefix)
 
     progress: dict[str, Progress] = {"schedule": schedule, "learner": state, "logs": logs}
     for step in run.updates(total, models.resumable, progress, evaluate if config.eval_steps else None):
@@ -106,7 +109,7 @@ def run_updates(run: Run, config: RLHFConfig, setup: Setup) -> None:
             fresh = gather_experience(setup, config, due, clock)
             schedule.add(fresh)
             logs.rollout(fresh)
-            metrics |= scorer_metrics(fresh) | {"decode_steps": models.answerer.steps}
+            metrics |= scorer_metrics(fresh) | episode_metrics(fresh, models) | {"decode_steps": models.answerer.steps}
 
         batches, rounds = schedule.take_update()
         with clock.timing("train_s"):
@@ -121,9 +124,13 @@ def run_updates(run: Run, config: RLHFConfig, setup: Setup) -> None:
     models.save(run)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    config = RLHFConfig.parse(argv)
+def train_with(config: RLHFConfig) -> None:
     with started(config) as run:
-        if config.eval_data_path and not config.eval_steps:
-            log.warn("--eval_data_path is not used without --eval_steps.")
+        for name in ("eval_data_path", "eval_samples"):
+            if name in config.chosen_values() and not config.eval_steps:
+                log.warn(f"--{name} is not used without --eval_steps.")
         run_updates(run, config, set_up(run, config))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    train_with(RLHFConfig.parse(argv))

@@ -11,7 +11,7 @@ import numpy as np
 from dschat.utils.job import ranks
 
 from .models import Models
-from .samples import Experience, answer_lengths
+from .samples import Experience, answer_lengths, scores_of
 from .schedule import LearningState
 
 PHASES = ("rollout_s", "score_s", "train_s")
@@ -34,7 +34,7 @@ class Stopwatch:
 
 
 def answer_metrics(samples: Sequence[Experience]) -> dict[str, float]:
-    scores = np.array([sample.score for sample in samples])
+    scores = scores_of(samples)
     with np.errstate(invalid="ignore"):
         return {
             "reward": float(scores.mean()),
@@ -46,9 +46,25 @@ def answer_metrics(samples: Sequence[Experience]) -> dict[str, float]:
 
 
 def scorer_metrics(samples: Sequence[Experience]) -> dict[str, float]:
-    """Where the reward has several parts, a curve for each."""
-    names = samples[0].scores if len(samples[0].scores) > 1 else {}
-    return {f"reward/{name}": sum(sample.scores[name] for sample in samples) / len(samples) for name in names}
+    """A curve for each scorer, and for each other number that one has given."""
+    columns: defaultdict[str, list[float]] = defaultdict(list)
+    for sample in samples:
+        for name, value in {**sample.scores, **sample.details}.items():
+            if isinstance(value, int | float):
+                columns[name].append(value)
+    return {f"reward/{name}": sum(values) / len(values) for name, values in columns.items()}
+
+
+def episode_metrics(samples: Sequence[Experience], models: Models) -> dict[str, float]:
+    """Means for each episode."""
+    if not (models.tool_use and models.tool_use.turns):
+        return {}
+    counts = [
+        (sum(one["role"] == "assistant" for one in episode.messages), episode.calls, episode.failures)
+        for sample in samples
+        if (episode := sample.episode)
+    ]
+    return dict(zip(("turns", "tool_calls", "tool_failures"), np.mean(counts, 0).tolist(), strict=True))
 
 
 def update_metrics(

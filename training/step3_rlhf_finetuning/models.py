@@ -1,4 +1,4 @@
-"""Step 3's models: actor, reference, reward model and critic."""
+"""Step 3's models: actor, reference, teacher, reward model and critic."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,6 +30,8 @@ from dschat.utils.runtime.run import Run
 from .flags import RLHFConfig
 from .inputs import Inputs
 from .samples import Sample, pack_answers
+from .tool_use import ToolUse
+from .toolbox import Toolbox
 
 CRITIC_FLAGS = {"critic_learning_rate", "critic_lora_dim", "critic_lora_learning_rate", "critic_weight_decay"}
 
@@ -46,6 +48,8 @@ class Models:
     tokenizer: Tokenizer
     sampling: Sampling
     chunks: Chunks
+    teacher: Frozen | None = None
+    tool_use: ToolUse | None = None
 
     @cached_property
     def answerer(self) -> Answerer:
@@ -83,7 +87,9 @@ class Models:
             write_one_file(self.critic.weights(), Path(run.folder, "critic", "value_head.safetensors"))
 
 
-def build_models(config: RLHFConfig, inputs: Inputs, chunks: Chunks, updates: int) -> Models:
+def build_models(
+    config: RLHFConfig, inputs: Inputs, chunks: Chunks, updates: int, toolbox: Toolbox | None = None
+) -> Models:
     specs, tokenizer, build = inputs.workload(config).models, inputs.tokenizer, Builder(config, chunks, updates)
     stops = [text.replace("\\n", "\n") for text in config.stop_strings]
     find_stop = partial(tokens_through_stop, tokenizer, stops) if stops else None
@@ -91,19 +97,26 @@ def build_models(config: RLHFConfig, inputs: Inputs, chunks: Chunks, updates: in
     sampling = Sampling(config.max_answer_seq_len, inputs.stop_ids, *draws, find_stop)
 
     with_dropout, reference = bool(config.actor_dropout), None
-    if "reference" in specs:
+    actor: Any
+    if not specs["actor"].tuning:  # for `dschat eval`
+        actor = build.frozen(specs["actor"], sampling)
+    elif "reference" in specs:
         actor, reference = build.trained_with_reference(specs["actor"], specs["reference"], with_dropout, sampling)
     else:
         actor = build.trained(specs["actor"], with_dropout, sampling)
         log.say("At --kl_ctl 0 there is no reference model, and the KL is not measured.")
-    for module in [actor.module, reference.module] if reference else [actor.module]:
-        module.vocabulary, module.temperature = vocabulary_size(tokenizer), config.temperature
+    teacher, reward = (build.frozen(specs[role]) if role in specs else None for role in ("teacher", "reward"))
+    for model in filter(None, (actor, reference, teacher)):
+        model.module.vocabulary, model.module.temperature = vocabulary_size(tokenizer), config.temperature
 
-    reward = build.frozen(specs["reward"]) if "reward" in specs else None
-    has_value_head = config.advantage_estimator == "gae" and "critic" not in specs
+    has_value_head = config.advantage_estimator == "gae" and "critic" not in specs and bool(specs["actor"].tuning)
     critic = _critic(config, specs, build, has_value_head)
     average = WeightAverage(actor, config.offload) if config.enable_ema else None
-    return Models(actor, reference, critic, reward, average, has_value_head, specs, tokenizer, sampling, chunks)
+    reading = inputs.tool_turns, inputs.format, inputs.encoder(config)
+    use = ToolUse(toolbox, *reading, config.max_turns) if toolbox else None
+    return Models(
+        actor, reference, critic, reward, average, has_value_head, specs, tokenizer, sampling, chunks, teacher, use
+    )
 
 
 def _critic(config: RLHFConfig, specs: dict[str, ModelSpec], build: Builder, has_value_head: bool) -> Trained | None:

@@ -35,12 +35,12 @@ def rloo_advantages(returns: Tensor) -> Tensor:
     return returns - (returns.sum(1, keepdim=True) - returns) / (returns.shape[1] - 1)
 
 
-def grpo_advantages(returns: Tensor, penalties: Tensor | None = None) -> Tensor:
+def grpo_advantages(returns: Tensor, penalties: Tensor | None = None, scales: bool = True) -> Tensor:
     """Each answer's score in deviations from its prompt's mean, less its centred penalty. Both are [prompts, samples].
 
     The penalties are not scaled: in a group of equal scores, that would turn their noise into full-size advantages.
     """
-    scaled = (returns - returns.mean(1, keepdim=True)) / (returns.std(1, keepdim=True) + 1e-6)
+    scaled = (returns - returns.mean(1, keepdim=True)) / (returns.std(1, keepdim=True) + 1e-6 if scales else 1)
     return scaled if penalties is None else scaled - (penalties - penalties.mean(1, keepdim=True))
 
 
@@ -48,10 +48,48 @@ def whiten(advantages: Tensor) -> Tensor:
     return (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
 
 
-def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float) -> Tensor:
+def policy_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None
+) -> Tensor:
     """Clipped PPO loss per token; the caller reduces."""
     ratio = (logprobs - old_logprobs).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + (clip_high or clip)) * advantages)
+
+
+def is_clipped(log_ratio: Tensor, advantages: Tensor, clip: float, clip_high: float) -> Tensor:
+    """The tokens from which that clip takes the gradient."""
+    ratio = log_ratio.exp()
+    return ((ratio < 1 - clip) & (advantages < 0)) | ((ratio > 1 + clip_high) & (advantages > 0))
+
+
+def answer_means(values: Tensor, lengths: Sequence[int]) -> Tensor:
+    """For each token, the mean over its answer."""
+    return torch.cat([part.mean().expand(len(part)) for part in values.split(list(lengths))])
+
+
+def gspo_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, lengths: Sequence[int], clip: float, clip_high: float
+) -> Tensor:
+    """PPO's loss with each answer's geometric mean ratio in place of its tokens' own. An answer's terms add up to its
+    loss. The ratio's slope is each token's own, so that advantages may differ within an answer."""
+    shifted_old = (logprobs - answer_means(logprobs - old_logprobs, lengths)).detach()
+    terms = policy_loss(logprobs, shifted_old, advantages, clip, clip_high)
+    return torch.cat([part / len(part) for part in terms.split(list(lengths))])
+
+
+def cispo_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, cap: float) -> Tensor:
+    """The ratio is only a capped weight, so every token keeps a gradient."""
+    return -(logprobs - old_logprobs).exp().clamp(max=cap).detach() * advantages * logprobs
+
+
+def sampler_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
+    """Corrects for a sampler whose rounding differs from the trainer's."""
+    return (old_logprobs - sampler_logprobs).exp().clamp(max=cap)
+
+
+def overlong_penalty(length: int, limit: int, tokens: int) -> float:
+    """From 0, `tokens` short of the limit, to 1 at the limit."""
+    return max(0, length - (limit - tokens)) / tokens if tokens else 0.0
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:

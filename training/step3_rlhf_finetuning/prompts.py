@@ -1,14 +1,13 @@
 """Step 3's data, by position in the run's order."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from dschat.utils import log
 from dschat.utils.data.blocks import load_blocks
 from dschat.utils.data.conversation import Conversation
 from dschat.utils.data.rows import load_rows
 from dschat.utils.data.splits import RowOrder
-from dschat.utils.data.tokenizing import Encoded, Purpose, RowEncoder
+from dschat.utils.data.tokenizing import Encoded
 from dschat.utils.errors import UserError
 from dschat.utils.job import ranks
 from dschat.utils.model.files.tokenizer import decode
@@ -17,15 +16,10 @@ from dschat.utils.runtime.run import Run
 from .flags import RLHFConfig
 from .inputs import Inputs
 
-PROMPTS = Purpose("prompts", step=3, answers=0)
-
 
 class Prompts:
     def __init__(self, run: Run, config: RLHFConfig, inputs: Inputs) -> None:
-        tokenizer, keep_columns = inputs.tokenizer, bool(config.reward_function)
-        encoder = RowEncoder(tokenizer, PROMPTS, config.max_prompt_seq_len, config.split_special_tokens, keep_columns)
-        if reward := inputs.reward_format:
-            encoder = replace(encoder, keeps_conversation=reward.differs_from(inputs.format, inputs.reads_actor_tokens))
+        tokenizer, encoder, reward = inputs.tokenizer, inputs.encoder(config), inputs.reward_format
         self.train, self.held_out = load_rows(config, encoder, inputs.record["prompt_template"], format=inputs.format)
         inputs.record.update(inputs.format.record(self.train.has_chats))
         if reward and (first := self.train[0].conversation):  # a row that it cannot read stops the run before it starts

@@ -6,6 +6,7 @@ for each token that the actor chose.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -13,6 +14,19 @@ import torch
 from torch import Tensor
 
 from dschat.utils.packing import Pack, on_device
+
+# A sample that waits for a later update has been scored and logged, so a checkpoint need not hold these.
+NOT_IN_CHECKPOINTS = ("conversation", "asked", "completion", "episode", "environment", "scores", "details")
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """What happened in an episode."""
+
+    messages: list[dict[str, Any]]  # after the prompt: the actor's turns, and the tools' results
+    calls: int = 0  # that got a result
+    failures: int = 0  # those that were malformed, raised, took too long, or had their result cut
+    reward: float | None = None  # the environment's
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +38,14 @@ class Sample:
     stopped: bool
     index: int = 0  # of the prompt, in the run's order
     prompt_text: str = ""
-    answer_text: str = ""
+    answer_text: str = ""  # without special tokens; of an episode, the last turn alone
     columns: str = "{}"  # the prompt's other columns, as JSON
     sampler_logprobs: np.ndarray | None = None
     conversation: str = ""  # the prompt's, as JSON, if the reward model must lay it out in a format of its own
+    asked: str = ""  # the prompt's conversation as its row has it, as JSON, for reward functions
+    completion: str = ""  # all the text after the prompt, with tags that are special tokens
+    episode: Transcript | None = None
+    environment: Any = None  # on the rank that played the episode, until the sample has been scored
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -54,7 +72,10 @@ class Experience(Sample):
     old_values: np.ndarray | None = None
     # Of the whole answer, under RLOO and GRPO. None while it waits for the KL from the training pass.
     advantage: float | None = None
-    scores: Mapping[str, float] = field(default_factory=dict)  # by scorer, before its weight; not in checkpoints
+    scores: Mapping[str, float | None] = field(default_factory=dict)  # by scorer, before its weight
+    details: Mapping[str, Any] = field(default_factory=dict)  # what else the scorers said, by "scorer/key"
+    is_scored: bool = True  # unless every scorer has passed over it, so that there is nothing to learn from it
+    teacher_logprobs: np.ndarray | None = None
 
     @property
     def kl(self) -> float:
@@ -63,13 +84,16 @@ class Experience(Sample):
             return 0.0
         return float((self.old_logprobs - self.ref_logprobs).sum())
 
+    @property
+    def teacher_kl(self) -> float:
+        assert self.old_logprobs is not None and self.teacher_logprobs is not None
+        return float((self.old_logprobs - self.teacher_logprobs).sum())
+
     def to_json(self) -> dict[str, Any]:
         fields = {
             name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in vars(self).items()
         }
-        fields = {
-            name: value for name, value in fields.items() if name not in ("tokens", "chosen", "conversation", "scores")
-        }
+        fields = {name: v for name, v in fields.items() if name not in ("tokens", "chosen", *NOT_IN_CHECKPOINTS)}
         rest = self.tokens[self.chosen[0] :]
         gaps = {} if len(rest) == len(self.chosen) else {"chosen": list(map(int, self.chosen))}
         return {"prompt": self.prompt, "answer": rest, **gaps, **fields}
@@ -99,6 +123,15 @@ def members(groups: Iterable[Group[Member]]) -> list[Member]:
 def in_groups(samples: Iterable[Member], sizes: Iterable[int]) -> list[Group[Member]]:
     remaining = iter(samples)
     return [Group([next(remaining) for _ in range(size)]) for size in sizes]
+
+
+def by_prompt(samples: Iterable[Member]) -> list[Group[Member]]:
+    return [Group(list(run)) for _, run in groupby(samples, lambda sample: sample.index)]
+
+
+def scores_of(samples: Iterable[Experience]) -> np.ndarray:
+    """Of those that have one. If none has, it holds a NaN."""
+    return np.array([sample.score for sample in samples if sample.is_scored] or [np.nan])
 
 
 def answer_lengths(samples: Sequence[Sample]) -> list[int]:

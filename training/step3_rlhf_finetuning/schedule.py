@@ -28,7 +28,7 @@ class Schedule:
     """Sizes are over all ranks, so the same global batch gives the same run on any number of them."""
 
     def __init__(self, config: RLHFConfig, prompts: int, ranks: int) -> None:
-        self.config = config
+        self.config, self.prompts = config, prompts
         self.round_prompts = config.per_device_generation_batch_size * config.generation_batches * ranks
         self.batch_sequences = config.per_device_training_batch_size * ranks
         self.limit = math.inf if config.max_steps else prompts * config.num_train_epochs
@@ -55,6 +55,11 @@ class Schedule:
     def most_prompts_at_once(self) -> int:
         rounds = math.ceil(self.config.gradient_accumulation_steps / len(self._batches(self.round_prompts)))
         return rounds * self.round_prompts
+
+    @property
+    def trains_on_stale_samples(self) -> bool:
+        """Whether any round lasts longer than the update before which it was sampled."""
+        return self.config.gradient_accumulation_steps % len(self._batches(self.round_prompts)) > 0
 
     def warn_of_odd_sizes(self, prompts: int) -> None:
         if (warmup := self.config.critic_warmup_steps) >= self.updates:

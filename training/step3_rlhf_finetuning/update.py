@@ -38,6 +38,9 @@ def training_pass(
         advantages, returns = token_targets(samples, old_logprobs, old_values, kl_ctl, *discounts)
     if whitened:
         advantages = on_device(np.concatenate([whitened[sample] for sample in samples]), device)
+    teacher_logprobs = joined(samples, "teacher_logprobs", device) if models.teacher else None
+    if teacher_logprobs is not None:
+        advantages = advantages + teacher_logprobs - old_logprobs
     return TokenBatch(
         lengths=answer_lengths(samples),
         logprobs=scores.logprobs,
@@ -49,6 +52,7 @@ def training_pass(
         sampler_logprobs=joined(samples, "sampler_logprobs", device, old_logprobs),
         advantages=advantages,
         returns=returns,
+        teacher_logprobs=teacher_logprobs,
     )
 
 

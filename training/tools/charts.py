@@ -2,8 +2,8 @@
 
 import base64
 import io
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
@@ -11,30 +11,25 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from dschat.tools.run_log import RunLog, pass_keys
+
 CURVES = {
-    "reward": "Reward", "kl": "KL per sequence", "entropy": "Entropy per token", "answer_len": "Answer length",
-    "actor_loss": "Actor loss", "critic_loss": "Critic loss", "loss": "Loss", "acc": "Pair accuracy",
+    "reward": "Reward", "flat_groups": "Share of flat groups", "clip_fraction": "Clip fraction",
+    "grad_norm": "Gradient norm, before clipping", "entropy": "Entropy per token", "answer_len": "Answer length",
+    "stopped_share": "Share of answers that stop", "kl": "KL per sequence", "teacher_kl": "KL to the teacher",
+    "tool_calls": "Tool calls per episode", "tool_failures": "Failed calls per episode", "loss": "Loss",
+    "acc": "Pair accuracy", "actor_loss": "Actor loss", "critic_loss": "Critic loss",
     "logprob_gap": "Sampler-trainer log-prob gap", "learning_rate": "Learning rate",
-    "grad_norm": "Gradient norm, before clipping", "flat_groups": "Share of flat groups",
 }  # fmt: skip
+ROUNDING_GAP = 1e-4
 # Any other number in metrics.jsonl gets a curve under its own name, so that a recipe's new metric needs no code here.
 UNPLOTTED = {
     "step", "epoch", "update_s", "rollout_s", "score_s", "train_s", "samples_per_s", "tokens_per_s", "skipped_updates",
-    "peak_gpu_gib", "host_rss_gib", "reward_texts_cut", "reward_std", "clipped_share", "stopped_share", "kl_ctl",
+    "peak_gpu_gib", "host_rss_gib", "reward_texts_cut", "reward_std", "clipped_share", "turns", "kl_ctl",
     "unsupervised_loss", "chosen_score", "rejected_score", "tokens", "tokens_computed", "decode_steps",
 }  # fmt: skip
 PHASES = {"rollout_s": "rollout", "score_s": "scoring", "train_s": "training"}
 STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9, "text.parse_math": False}
-
-
-@dataclass(frozen=True)
-class RunLog:
-    name: str
-    summary: dict[str, Any]
-    metrics: list[dict[str, Any]]
-
-    def pairs(self, x: str, y: str) -> list[tuple[float, float]]:
-        return [(row[x], row[y]) for row in self.metrics if row.get(x) is not None and row.get(y) is not None]
 
 
 def _short(name: str) -> str:
@@ -46,9 +41,9 @@ def _curve(axes: Axes, runs: Sequence[RunLog], key: str) -> None:
         if points := run.pairs("step", key):
             marker = "." if len(points) < 20 else None
             axes.plot(*zip(*points, strict=True), color=f"C{number}", marker=marker, label=_short(run.name))
-        start = [(0, value) for _, value in run.pairs("step", f"start_eval_{key}")]
-        if held_out := start + run.pairs("step", f"eval_{key}"):
-            axes.plot(*zip(*held_out, strict=True), "o--", color=f"C{number}", label=f"{_short(run.name)}, held out")
+        if held_out := run.held_out(key):
+            steps, values, errors = zip(*held_out, strict=True)
+            axes.errorbar(steps, values, errors, fmt="o--", color=f"C{number}", label=f"{_short(run.name)}, held out")
     axes.set_xlabel("update")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
@@ -87,15 +82,36 @@ def _other_metrics(runs: Sequence[RunLog]) -> list[str]:
     rows = [row for run in runs for row in run.metrics]
     keys = {key.removeprefix("start_").removeprefix("eval_") for row in rows for key in row}
     others = {key for row in rows for key, value in row.items() if not isinstance(value, int | float | None)}
-    return sorted(keys - others - UNPLOTTED - CURVES.keys())
+    return sorted(key for key in keys - others - UNPLOTTED - CURVES.keys() if not re.search("^pass_at_|_se$", key))
+
+
+def _curves(runs: Sequence[RunLog]) -> dict[str, str]:
+    """Titles by key, less the curves that repeat another or are only noise."""
+    others = _other_metrics(runs)
+    rewards = [
+        k for k in others if k.startswith("reward/") and any(r.values(k) not in ([], r.values("reward")) for r in runs)
+    ]
+    titles = {"reward": CURVES["reward"]} | {key: f"Held-out {key.replace('_at_', '@')}" for key in pass_keys(runs)}
+    titles |= {key: key for key in rewards} | CURVES | {key: key for key in others if not key.startswith("reward/")}
+    if not any(run.values("critic_loss") for run in runs):  # a group's advantages add up to 0, whatever is learned
+        del titles["actor_loss"]
+    if all(gap < ROUNDING_GAP for run in runs for gap in run.values("logprob_gap")):
+        del titles["logprob_gap"]
+    return titles
+
+
+def constants(runs: Sequence[RunLog]) -> dict[str, float]:
+    """By title, the metrics that never change, which take a line in place of a chart."""
+    values = {title: [value for run in runs for value in run.values(key)] for key, title in _curves(runs).items()}
+    return {title: own[0] for title, own in values.items() if len(own) > 1 and len(set(own)) == 1}
 
 
 def charts(runs: Sequence[RunLog]) -> Iterator[tuple[str, str]]:
-    """Each chart that has data: its title, and its picture as a data URL."""
-    painters: dict[str, Any] = {title: (_curve, key) for key, title in CURVES.items()}
-    painters |= {key: (_curve, key) for key in _other_metrics(runs)}
-    painters |= {"Reward against KL": (_reward_against_kl,), "Time by phase": (_time_by_phase,)}
-    painters |= {"Planned and measured memory": (_memory,)}
+    """Each chart that says something: its title, and its picture as a data URL."""
+    unchanging = constants(runs)
+    painters: dict[str, Any] = {title: (_curve, key) for key, title in _curves(runs).items() if title not in unchanging}
+    painters |= {"Reward against KL": (_reward_against_kl,)} if "Reward" in painters else {}
+    painters |= {"Time by phase": (_time_by_phase,), "Planned and measured memory": (_memory,)}
     for title, (paint, *arguments) in painters.items():
         with matplotlib.rc_context(STYLE):
             figure = Figure(figsize=(4.4, 2.7), layout="constrained")

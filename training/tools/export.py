@@ -29,6 +29,7 @@ MOVABLE = (
     "model_name_or_path",
     "actor_model_name_or_path",
     "critic_model_name_or_path",
+    "teacher_model_name_or_path",
     "tokenizer_name_or_path",
     "chat_template",
 )

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import jinja2
 
-from dschat.tools.charts import RunLog, charts
+from dschat.tools.charts import charts, constants
+from dschat.tools.run_log import RunLog, differing_flags, overview
 from dschat.utils.command_line import Parser
 from dschat.utils.errors import UserError
 
@@ -35,7 +36,8 @@ def write_report(folders: Sequence[Path], file: Path) -> None:
         for folder, name in zip(folders, names, strict=True)
     ]
     template = jinja2.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"), autoescape=True)
-    page = template.render(runs=runs, charts=list(charts(runs)))
+    tables = {"overview": overview(runs), "flags": differing_flags(runs), "constants": constants(runs)}
+    page = template.render(runs=runs, charts=list(charts(runs)), **tables)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(page, encoding="utf-8")

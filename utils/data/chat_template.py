@@ -60,7 +60,7 @@ class ChatTemplate:
         return text
 
     @cached_property
-    def _markers(self) -> dict[str, int]:
+    def markers(self) -> dict[str, int]:
         return {
             str(token): number for number, token in self.tokenizer.added_tokens_decoder.items() if str(token).strip()
         }
@@ -79,7 +79,7 @@ class ChatTemplate:
     def end_of_turn(self) -> str | None:
         """The token that closes a reply, which need not be the EOS."""
         return max(
-            (marker for marker in self._markers if self._after_reply.lstrip().startswith(marker)), key=len, default=None
+            (marker for marker in self.markers if self._after_reply.lstrip().startswith(marker)), key=len, default=None
         )
 
     def without_closing(self, text: str) -> tuple[str, str | None]:
@@ -87,7 +87,7 @@ class ChatTemplate:
         if self.end_of_turn and text.endswith(self._after_reply):
             return text[: len(text) - len(self._after_reply.lstrip())], self.end_of_turn
         # A call of a tool may have a closing token of its own.
-        marker = max((marker for marker in self._markers if text.rstrip().endswith(marker)), key=len, default=None)
+        marker = max((marker for marker in self.markers if text.rstrip().endswith(marker)), key=len, default=None)
         return (text.rstrip().removesuffix(marker), marker) if marker else (text, None)
 
     def answered(self, messages: Messages, of: Conversation, context: str | None = None) -> Answered:
@@ -109,7 +109,7 @@ class ChatTemplate:
             of,
             calls,
         )
-        return Answered(text, context, self._markers.get(closing or ""))
+        return Answered(text, context, self.markers.get(closing or ""))
 
     def reply_spans(self, messages: Messages, of: Conversation, prompt: str) -> list[tuple[int, int]]:
         """Where each reply that is to be learned stands in the rendered `prompt`, through its closing token.

@@ -36,6 +36,7 @@ class Example:
     answered: tuple[Answered | None, ...] = field(default=(), compare=False)
     conversation: Conversation | None = field(default=None, compare=False)
     format: "Format | None" = field(default=None, compare=False, repr=False)
+    asked: Conversation | None = field(default=None, compare=False)  # before --prompt_format has made it a chat
 
 
 def fill_template(template: str, values: dict[str, str]) -> str:
@@ -54,6 +55,7 @@ class Format:
     template_in_chats: bool = True  # whether `prompt_template` lays out the user's messages too
     has_chats: bool | None = None  # whether the model was last trained on chats; None if its folder does not say
     stop_ids: tuple[int, ...] = ()  # those that the model lists; `all_stop_ids` adds the template's
+    tools: list[dict[str, Any]] | None = None  # those of this run, in place of any that a row has; never saved
 
     @staticmethod
     def saved(record: Mapping[str, Any], tokenizer: Tokenizer) -> "Format":
@@ -153,13 +155,12 @@ class Format:
 
     def render(self, conversation: Conversation, answers: int) -> Example:
         """With as many answers as the step needs."""
-        conversation = self.as_read(conversation)
+        asked, conversation = conversation, self.as_read(conversation)
         conversation = replace(conversation, answers=(*conversation.answers, None, None)[:answers])
         prompt, answered = self._chat(conversation) if conversation.is_chat else self._text(conversation)
         chosen, rejected = (one.text if one else None for one in [*answered, None, None][:2])
-        return Example(
-            prompt, chosen, rejected, conversation.is_chat, conversation.columns, tuple(answered), conversation, self
-        )
+        origin = tuple(answered), conversation, self, asked
+        return Example(prompt, chosen, rejected, conversation.is_chat, conversation.columns, *origin)
 
     def _chat(self, of: Conversation) -> tuple[str | None, list[Answered | None]]:
         assert isinstance(of.prompt, list)
@@ -167,9 +168,10 @@ class Format:
             raise UserError(
                 f"{of.place} is a text with no answer, which cannot be made a chat. Pass --prompt_format plain."
             )
-        asked = self.messages(of.prompt, of)
-        if not any(has_content(one) for one in asked[len(asked) - len(of.prompt) :]):
+        asked, turns = self.messages(of.prompt, of), len(of.prompt)
+        if not any(has_content(one) for one in asked[len(asked) - turns :]):
             return None, []
+        of = replace(of, tools=self.tools) if self.tools else of
         prompt, answered = self.template.prompt(asked, of), list[Answered | None]()
         for chat in of.answers:
             is_answered = chat and chat[-1]["role"] == "assistant" and has_content(chat[-1])
@@ -181,6 +183,8 @@ class Format:
 
     def _text(self, of: Conversation) -> tuple[str | None, list[Answered | None]]:
         assert isinstance(of.prompt, str)
+        if self.tools:
+            raise UserError(f"{of.place} is plain text, but only a chat can show tools. Pass --prompt_format chat.")
         template = None if of.is_verbatim else self.prompt_template
         question = of.prompt if of.is_verbatim else self._question(of.prompt, of, template)
         if not question:

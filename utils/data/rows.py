@@ -76,7 +76,8 @@ def _tokenized(examples: Examples, encoder: RowEncoder, folder: str) -> Part:
                     [row.prompt, *row.answers],
                     [answer and answer.closing for answer in one.answered],
                 ] * one.is_chat
-                structure.update(json.dumps([turns, row.is_unwanted, encoder.conversation(one)], default=str).encode())
+                kept = [turns, row.is_unwanted, encoder.conversation(one), encoder.asked(one)]
+                structure.update(json.dumps(kept, default=str).encode())
             yield place, [*encoder.texts(one), encoder.columns(one), str(one.is_chat)]
 
     def characters(one: Example) -> int:
@@ -95,6 +96,29 @@ def load_rows(
     format: Format | None = None,
 ) -> tuple[Rows, Rows]:  # fmt: skip
     """Training and evaluation rows. `whole_paths` are not shared with the other steps."""
+    train, held_out, read = _parts(flags, encoder, template, [*flags.data_path, *whole_paths], format)
+    rows = Rows(train, flags.seed)
+    _report(rows, np.concatenate([part.notes for part in train]), read, flags, encoder)
+    return rows, Rows(held_out, flags.seed)
+
+
+def load_held_out(flags: DataFlags, encoder: RowEncoder, format: Format) -> Rows:
+    """The rows that a run with the same flags would evaluate on."""
+    held_out = _parts(flags, encoder, format.prompt_template, () if flags.eval_data_path else flags.data_path, format)[
+        1
+    ]
+    rows, notes = Rows(held_out, flags.seed), np.concatenate([part.notes for part in held_out])
+    if not len(rows):
+        raise UserError(f"There are no held-out rows{_counts(notes, encoder)}. Name some with --eval_data_path.")
+    log.say(f"Evaluating on {len(rows):,} of {len(notes):,} held-out rows{_counts(notes, encoder)}.")
+    _show_first(rows, encoder)
+    return rows
+
+
+def _parts(
+    flags: DataFlags, encoder: RowEncoder, template: str | None, paths: Sequence[str], format: Format | None
+) -> tuple[list[Part], list[Part], int]:
+    """For training and for evaluation, and the number of rows that were read for training."""
     watchdog.enter("preparing data")
     encoder = replace(encoder, drops_long_rows=flags.long_rows == "drop")
     reader = SourceReader(flags, encoder.tokenizer, template, encoder.purpose.answers, format)
@@ -102,7 +126,7 @@ def load_rows(
     train: list[Part] = []
     held_out = [_tokenized(reader.open(name).train, encoder, flags.data_output_path) for name in flags.eval_data_path]
     read = 0
-    for number, name in enumerate([*flags.data_path, *whole_paths]):
+    for number, name in enumerate(paths):
         source = reader.open(name)
         parts = [_tokenized(source.train, encoder, flags.data_output_path)]
         if not len(parts[0].rows):
@@ -119,13 +143,11 @@ def load_rows(
             parts = [part.subset(split_rows(len(part.rows), shares, flags.seed)[step - 1]) for part in parts]
         train += parts[:1]
         held_out += parts[1:]
-    rows = Rows(train, flags.seed)
-    _report(rows, np.concatenate([part.notes for part in train]), read, flags, encoder)
-    return rows, Rows(held_out, flags.seed)
+    return train, held_out, read
 
 
-def _report(rows: Rows, notes: np.ndarray, read: int, flags: DataFlags, encoder: RowEncoder) -> None:
-    step, is_prompts = encoder.purpose.step, not encoder.purpose.answers
+def _counts(notes: np.ndarray, encoder: RowEncoder) -> str:
+    is_prompts = not encoder.purpose.answers
     limit = f"--{'max_prompt_seq_len' if is_prompts else 'max_seq_len'} {encoder.max_tokens}"
     meanings = {
         Note.EMPTY_PROMPT: "dropped for an empty prompt",
@@ -138,15 +160,21 @@ def _report(rows: Rows, notes: np.ndarray, read: int, flags: DataFlags, encoder:
         Note.TOO_LONG: f"dropped for being longer than {limit}",
         Note.HAS_MARKER: "with a literal special token, read as that token (see --split_special_tokens)",
     }
-    counts = "".join(
-        f"; {n:,} {meaning}" for note, meaning in meanings.items() if (n := np.count_nonzero(notes & note))
-    )
+    return "".join(f"; {n:,} {meaning}" for note, meaning in meanings.items() if (n := np.count_nonzero(notes & note)))
+
+
+def _report(rows: Rows, notes: np.ndarray, read: int, flags: DataFlags, encoder: RowEncoder) -> None:
+    step, counts = encoder.purpose.step, _counts(notes, encoder)
     share = f"--data_split {flags.data_split} gives step {step} {len(notes):,} of the {read:,} rows read"
     if not len(rows):
         alone = ",".join("1" if number == step else "0" for number in (1, 2, 3))
         advice = "" if len(notes) else f" --data_split {alone} gives it all of them."
         raise UserError(f"There are no {'pairs' if step == 2 else 'rows'} to train on: {share}{counts}.{advice}")
     log.say(f"Training on {len(rows):,} of {read:,} rows: {share}{counts}.")
+    _show_first(rows, encoder)
+
+
+def _show_first(rows: Rows, encoder: RowEncoder) -> None:
     first = rows[0]
     for label, tokens in (("Example", first.tokens), ("Its rejected twin", first.rejected)):
         if tokens:

@@ -19,13 +19,13 @@ from dschat.utils.job import watchdog
 
 Item = TypeVar("Item")
 LAYOUT_VERSION = 1  # of the key, which checkpoints hold, so it never changes
-ROWS_VERSION = 2  # in a file's name; raise it when the same text would give other rows
+ROWS_VERSION = 3  # in a file's name; raise it when the same text would give other rows
 BATCH_ROWS = 512
 BATCH_CHARACTERS = 400_000  # a tokenizer takes about a hundred bytes for each
 SCHEMA = pa.schema(
     {"tokens": pa.list_(pa.int32()), "rejected": pa.list_(pa.int32()), "start": pa.int32()}
     | {"text": pa.string(), "columns": pa.string(), "notes": pa.int16(), "conversation": pa.string()}
-    | {"skipped": pa.list_(pa.int32()), "rejected_skipped": pa.list_(pa.int32())}
+    | {"skipped": pa.list_(pa.int32()), "rejected_skipped": pa.list_(pa.int32()), "asked": pa.string()}
 )
 
 

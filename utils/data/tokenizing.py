@@ -64,6 +64,7 @@ class Encoded:
     skipped: list[int] = field(default_factory=list)
     rejected_skipped: list[int] = field(default_factory=list)
     conversation: str = ""  # JSON, for a reward model that has another format
+    asked: str = ""  # JSON: a prompt's conversation as its row has it, for reward functions and environments
 
     def __len__(self) -> int:
         return len(self.tokens) + len(self.rejected)
@@ -114,6 +115,9 @@ class RowEncoder:
     def conversation(self, example: Example) -> str:
         is_kept = example.conversation and self.keeps_conversation[example.is_chat]
         return example.conversation.to_json() if example.conversation and is_kept else ""
+
+    def asked(self, example: Example) -> str:
+        return example.asked.to_json() if example.asked and self.keep_columns else ""
 
     def _tokenized(self, texts: Sequence[str], is_chat: bool, **options: Any) -> Any:
         options |= {
@@ -185,7 +189,8 @@ class RowEncoder:
             notes = Note(row.notes) | Note.IS_CHAT * example.is_chat | Note.HAS_MARKER * (has_marker and len(row) > 0)
             if (of := example.conversation) and (of.is_chat or of.system or of.context or of.is_unwanted):
                 notes |= Note.IS_COMPOSED
-            rows.append(replace(row, notes=int(notes & ~Note.CUT if notes & DROPPED else notes)))
+            notes &= ~Note.CUT if notes & DROPPED else notes
+            rows.append(replace(row, notes=int(notes), asked=self.asked(example)))
         return rows
 
     def _encode(self, example: Example, tokens: dict[tuple[str, bool], list[int]]) -> Encoded:

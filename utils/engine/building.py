@@ -77,8 +77,8 @@ class Builder:
     def trained(self, spec: ModelSpec, with_dropout: bool = True, sampling: Sampling | None = None) -> Trained:
         return self._engine(self._load(spec, with_dropout, sampling), spec, with_dropout)
 
-    def frozen(self, spec: ModelSpec) -> Frozen:
-        return Frozen.of(self._load(spec), spec, self.dtype)
+    def frozen(self, spec: ModelSpec, sampling: Sampling | None = None) -> Frozen:
+        return Frozen.of(self._load(spec, sampling=sampling), spec, self.dtype)
 
     def trained_with_reference(
         self, spec: ModelSpec, reference: ModelSpec, with_dropout: bool = True, sampling: Sampling | None = None

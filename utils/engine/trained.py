@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -110,11 +110,8 @@ class Trained:
         self._loss_sums.clear()
         self._gradient_sums.clear()
 
-    @contextmanager
-    def whole(self) -> Iterator[None]:
-        """The module as plain torch on every rank: gathered if it is sharded, and free of DeepSpeed's hooks."""
-        with zero.gathered(list(self.module.parameters())), internals.without_hooks(self.module):
-            yield
+    def whole(self) -> AbstractContextManager[None]:
+        return zero.as_plain_torch(self.module)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """What has trained, one whole tensor at a time."""

@@ -5,8 +5,8 @@ import gc
 import logging
 import warnings
 import weakref
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -147,6 +147,13 @@ def gathered(parameters: list[nn.Parameter], modify: bool = False) -> AbstractCo
     if not any(map(internals.is_sharded, parameters)):
         return nullcontext()
     return library().zero.GatheredParameters(parameters, modifier_rank=0 if modify else None)
+
+
+@contextmanager
+def as_plain_torch(module: nn.Module) -> Iterator[None]:
+    """The module on every rank: gathered if it is sharded, and free of DeepSpeed's hooks."""
+    with gathered(list(module.parameters())), internals.without_hooks(module):
+        yield
 
 
 def whole(parameter: Tensor, part: Tensor | None = None) -> Tensor:

@@ -7,25 +7,29 @@ import subprocess
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache
 from multiprocessing import Pipe
+from queue import Empty, SimpleQueue
 from typing import Any, NoReturn, Protocol
 
 from dschat.utils.errors import UserError
 from dschat.utils.job import ending, helpers
 from dschat.utils.job.background import in_background
-from dschat.utils.job.helpers import Signature
+from dschat.utils.job.calls import Call, Returned, Signature, make_calls
+from dschat.utils.user_code import file_and_name
 
 LONGEST_WAIT_S = 2_000_000  # stands for infinity, which the system's timers refuse
-_calling = threading.local()
+WAIT_BEFORE_GROWING_S = 0.2
+_calling = ContextVar("the process in which a call runs", default=0)  # a coroutine inherits it
 
 
 class Caller(Protocol):
-    def call(self, arguments: dict[str, Any], seconds: float) -> tuple[Any, str]:
-        """The result, or else what went wrong. Past `seconds`, it raises TimeoutError."""
+    def call(self, calls: Sequence[Call], seconds: float) -> list[Returned]:
+        """Past `seconds` for all of them, it raises TimeoutError."""
 
 
 @cache
@@ -34,7 +38,7 @@ def _guard() -> subprocess.Popen[bytes]:
     real_exit = os._exit
 
     def guarded_exit(status: int) -> NoReturn:
-        if getattr(_calling, "process", None) == os.getpid():
+        if _calling.get() == os.getpid():
             raise SystemExit(status)
         real_exit(status)
 
@@ -49,9 +53,9 @@ def _guard() -> subprocess.Popen[bytes]:
 
 
 class InThread:
-    def __init__(self, function: Callable[..., Any], patience: float, when_frozen: str) -> None:
+    def __init__(self, functions: Sequence[Callable[..., Any]], patience: float, when_frozen: str) -> None:
         """A call that holds Python's global lock for `patience` seconds ends the process, with that message."""
-        self.function, self.guard = function, _guard()
+        self.functions, self.guard = functions, _guard()
         self.order = {"seconds": patience, "message": when_frozen, "status_file": ending.status_file()}
 
     def _tell_guard(self, order: dict[str, Any] | None) -> None:
@@ -64,10 +68,10 @@ class InThread:
             self._tell_guard(self.order)
         self._tell_guard(None)
 
-    def call(self, arguments: dict[str, Any], seconds: float) -> tuple[Any, str]:
-        def work() -> tuple[Any, str]:
-            _calling.process = os.getpid()
-            return helpers.outcome_of(self.function, arguments)
+    def call(self, calls: Sequence[Call], seconds: float) -> list[Returned]:
+        def work() -> list[Returned]:
+            _calling.set(os.getpid())
+            return make_calls(self.functions, calls)
 
         self._tell_guard(self.order)
         call = in_background(work)
@@ -83,30 +87,31 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 
 
 class InWorker:
-    """The function runs in the main thread of a process of its own, which is replaced if it hangs or dies."""
+    """The functions run in the main thread of a process of their own, which is replaced if it hangs or dies."""
 
-    def __init__(self, file: str, name: str, flag: str) -> None:
-        self.origin = os.path.abspath(file), name, flag
+    def __init__(self, names: Sequence[str], flag: str) -> None:
+        self.names = [f"{os.path.abspath(file)}:{name}" for file, name in map(file_and_name, names)]
+        self.flag = flag
         self._start()
 
     def _start(self) -> None:
         self._pipe, theirs = Pipe()
-        self._signature: Signature | None = None
+        self._signatures: list[Signature] | None = None
         with theirs:
             options = {"pass_fds": [theirs.fileno()], "stdin": subprocess.DEVNULL, "start_new_session": True}
-            self._process = helpers.start(helpers.serve_calls, theirs.fileno(), *self.origin, **options)
+            self._process = helpers.start(helpers.serve_calls, theirs.fileno(), self.names, self.flag, **options)
         self._stop = weakref.finalize(self, _kill, self._process)
 
-    def signature(self) -> Signature:
-        """Waits until the worker has imported the file, which no call's time includes."""
-        if self._signature is None:
-            self._signature, problem = self._answer(LONGEST_WAIT_S)
-            if self._signature is None:
-                flag = self.origin[2]
+    def signatures(self) -> list[Signature]:
+        """Waits until the worker has imported the files, which no call's time includes."""
+        if self._signatures is None:
+            self._signatures, problem = self._answer(LONGEST_WAIT_S)
+            if self._signatures is None:
+                files = ", ".join(dict.fromkeys(file_and_name(name)[0] for name in self.names))
                 raise UserError(
-                    problem if problem.startswith(flag) else f"{flag}: importing {self.origin[0]} {problem}."
+                    problem if problem.startswith(self.flag) else f"{self.flag}: importing {files} {problem}."
                 )
-        return self._signature
+        return self._signatures
 
     def _answer(self, seconds: float) -> tuple[Any, str]:
         deadline = time.monotonic() + seconds
@@ -122,11 +127,32 @@ class InWorker:
         self._stop()
         return None, f"ended its worker with status {self._process.returncode}"
 
-    def call(self, arguments: dict[str, Any], seconds: float) -> tuple[Any, str]:
+    def call(self, calls: Sequence[Call], seconds: float) -> list[Returned]:
         if self._process.poll() is not None:
             self._stop()
             self._start()
-        self.signature()
+        self.signatures()
         with suppress(OSError):  # it has just died, which its answer will say
-            self._pipe.send((arguments, seconds := min(seconds, LONGEST_WAIT_S)))
-        return self._answer(seconds)
+            self._pipe.send((calls, seconds := min(seconds, LONGEST_WAIT_S)))
+        returned, problem = self._answer(seconds)
+        return [Returned(problem=problem)] * len(calls) if problem else returned
+
+
+class InWorkers:
+    """For callers in many threads. It starts with one worker, and adds more while calls have to wait."""
+
+    def __init__(self, names: Sequence[str], flag: str, most: int) -> None:
+        self.names, self.flag = names, flag
+        self._idle, self._unstarted = SimpleQueue[InWorker](), threading.Semaphore(most - 1)
+        self._idle.put(first := InWorker(names, flag))
+        first.signatures()
+
+    def call(self, calls: Sequence[Call], seconds: float) -> list[Returned]:
+        try:
+            worker = self._idle.get(timeout=WAIT_BEFORE_GROWING_S)
+        except Empty:
+            worker = InWorker(self.names, self.flag) if self._unstarted.acquire(blocking=False) else self._idle.get()
+        try:
+            return worker.call(calls, seconds)
+        finally:
+            self._idle.put(worker)

@@ -1,7 +1,6 @@
-"""Small processes beside a rank. This module is all that they import, so they start at once and take little memory."""
+"""Small processes beside a rank. They import no other package, so they start at once and take little memory."""
 
 import faulthandler
-import inspect
 import json
 import os
 import select
@@ -11,39 +10,16 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
-from dschat.utils.errors import ERROR_PREFIX, UserError, brief
+from dschat.utils.errors import ERROR_PREFIX, UserError
 from dschat.utils.job import ending
-from dschat.utils.user_code import load_from_file
+from dschat.utils.job.calls import Signature, make_calls
+from dschat.utils.user_code import load_all
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 TICK_S = 0.25
 MARGIN_S = 5.0
-
-
-class Signature(NamedTuple):
-    names: list[str]
-    required: list[str]
-    takes_all: bool
-
-    @staticmethod
-    def of(function: Callable[..., Any]) -> "Signature":
-        every = inspect.signature(function).parameters.values()
-        named = [one for one in every if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
-        required = [one.name for one in named if one.default is one.empty]
-        return Signature([one.name for one in named], required, len(named) < len(every))
-
-
-def outcome_of(function: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Any, str]:
-    """The result, or else what went wrong."""
-    try:
-        result = function(**arguments)
-        return result.tolist() if hasattr(result, "tolist") else result, ""
-    except SystemExit as error:
-        return None, f"called exit({'' if error.code is None else repr(error.code)})"
-    except BaseException as error:
-        return None, f"raised {type(error).__name__}: {brief(error)}"
 
 
 def start(helper: Callable[..., None], *arguments: Any, **options: Any) -> subprocess.Popen[bytes]:
@@ -55,26 +31,26 @@ def start(helper: Callable[..., None], *arguments: Any, **options: Any) -> subpr
     return subprocess.Popen([sys.executable, "-c", code, json.dumps([list(map(str, sys.path)), arguments])], **options)
 
 
-def serve_calls(descriptor: int, file: str, name: str, flag: str) -> None:
+def serve_calls(descriptor: int, names: list[str], flag: str) -> None:
     """A worker. It ends when its rank does."""
     signal.signal(signal.SIGTERM, lambda *_: None)  # a queue sends it to every process, and the rank has yet to save
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.set_inheritable(descriptor, False)
     with Connection(descriptor) as rank, open(os.devnull, "w") as nowhere, suppress(EOFError, OSError):
         try:
-            function = load_from_file(file, name, flag)
+            functions = load_all(names, flag)
         except UserError as error:
             return rank.send((None, str(error)))
-        rank.send((Signature.of(function), ""))
+        rank.send((list(map(Signature.of, functions)), ""))
         while True:
-            arguments, seconds = rank.recv()
+            calls, seconds = rank.recv()
             faulthandler.dump_traceback_later(seconds + MARGIN_S, exit=True, file=nowhere)  # if the rank is killed
-            outcome = outcome_of(function, arguments)
+            returned = make_calls(functions, calls)
             faulthandler.cancel_dump_traceback_later()
             try:
-                rank.send(outcome)
+                rank.send((returned, ""))
             except Exception:
-                rank.send((None, f"returned {outcome[0]!r:.60}, which is not a list of numbers"))
+                rank.send((None, f"returned {returned[0].result!r:.60}, which is not a list of numbers"))
 
 
 def stand_guard(rank: int) -> None:

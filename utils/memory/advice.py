@@ -13,12 +13,14 @@ from dschat.utils.memory.workload import Describe, Workload
 Change = dict[str, Any]
 MOST_ADVICE = 3
 LORA_RANK = 64
+OFFLOAD_FLAGS = dict.fromkeys(("reference", "teacher"), "offload_reference_model") | {"reward": "offload_reward_model"}
 
 
 def _placements(config: RunConfig, workload: Workload) -> list[Change]:
     """Changes that only move or shard memory, the cheapest in speed first."""
     stages = [f"{spec.tuning.prefix}zero_stage" for spec in workload.models.values() if spec.tuning]
-    frozen = {f"offload_{role}_model": True for role in ("reference", "reward") if role in workload.models}
+    stages = stages or [f"{workload.main.role}_zero_stage"]
+    frozen = {OFFLOAD_FLAGS[role]: True for role in workload.models if role in OFFLOAD_FLAGS}
 
     def stage(least: int) -> Change:
         return {name: max(least, getattr(config, name)) for name in stages}
@@ -40,6 +42,8 @@ def _compromises(config: RunConfig, workload: Workload) -> list[Change]:
     only_lora = {name: rank for change in ranks for name, rank in change.items()} | {"only_optimize_lora": True}
     lengths = [name for name in ("max_seq_len", "max_prompt_seq_len", "max_answer_seq_len") if hasattr(config, name)]
     halved = {name: max(2, getattr(config, name) // 2) for name in lengths}
+    if not tunings:
+        return [{}, halved, {"load_in_4bit": True}]
     return [{}, ranks[0], only_lora, halved, only_lora | {"load_in_4bit": True}]
 
 

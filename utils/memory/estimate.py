@@ -28,8 +28,8 @@ LOAD, ROLLOUT, SCORING, TRAINING, STEP, SAVE = PHASES = (
     "save",
 )
 PARTS = (
-    "weights", "gradients", "optimizer", "reference", "reward", "critic", "EMA", "KV cache", "activations",
-    "fuse state", "graph pool", "communication buffers", "pinning", "already in use", "overhead",
+    "weights", "gradients", "optimizer", "reference", "teacher", "reward", "critic", "EMA", "KV cache",
+    "activations", "fuse state", "graph pool", "communication buffers", "pinning", "already in use", "overhead",
 )  # fmt: skip
 PROCESS_BYTES = {False: 0.62 * GIB, True: 3.0 * GIB}  # Python and its libraries, by whether CUDA's are among them
 PhaseBytes = dict[str, Counter[str]]  # bytes by phase, then part
@@ -59,6 +59,7 @@ class Estimator:
         self.phases = [
             phase for phase in PHASES
             if (phase != ROLLOUT or workload.rollouts) and (phase != SCORING or len(workload.models) > 1)
+            and (phase not in (TRAINING, STEP, SAVE) or self.trained)
         ]  # fmt: skip
 
     def _footprint(self, spec: ModelSpec) -> Footprint:
@@ -95,7 +96,8 @@ class Estimator:
                 self._host[phase].update(self._gpu[phase])
             for part in self._host[phase]:
                 self._host[phase][part] *= self.machine.ranks_per_node
-        self._host[SAVE]["overhead"] += self._held_by_writer()
+        if SAVE in self.phases:
+            self._host[SAVE]["overhead"] += self._held_by_writer()
         return Estimate(self._gpu, self._host)
 
     def _add(self, part: str, size: float, *phases: str, on_host: bool = False) -> None:
@@ -178,11 +180,12 @@ class Estimator:
         if spec.role == "reference":
             not_copied = model.adapters * (not main.source.adapter)
             own = ((model.parameters if spec.zero_stage == 3 else model.trainable) - not_copied) * self.size
+        part = "weights" if spec is main else spec.role
         if spec.zero_stage == 3:
-            self._add(spec.role, own / self.machine.ranks, on_host=spec.offload)
+            self._add(part, own / self.machine.ranks, on_host=spec.offload)
         else:
-            self._add(spec.role, own, on_host=spec.offload)
-            self._add(spec.role, own * (spec.offload and self.machine.has_cuda), LOAD, SCORING)
+            self._add(part, own, on_host=spec.offload)
+            self._add(part, own * (spec.offload and self.machine.has_cuda), LOAD, SCORING)
 
     def _head_bytes(self, model: Footprint, tokens: float) -> float:
         """One slice of logits and two results in fp32, and in 16 bits their gradient."""
@@ -221,7 +224,7 @@ class Estimator:
             backward = max(tokens * model.working, gathered) + tokens * layer * (recomputed == model.layers)
             head = self._head_bytes(model, tokens if model.whole_logits else read)
             transients += [head + model.trainable_head * self.size, backward]
-        self._add("activations", max(transients), TRAINING)
+        self._add("activations", max(transients, default=0), TRAINING)
 
         scored = min(max(chunks.scoring_tokens, load.item_tokens), load.update_tokens)
         forward = max(

@@ -61,13 +61,17 @@ def describe_plan(plan: Plan) -> str:
     lines = [
         *(_table("GiB per GPU (estimate)", plan.estimate.gpu) if plan.machine.has_cuda else []),
         *_table("GiB of host RAM per node", plan.estimate.host),
+    ]
+    rollouts = list(_rollout_lines(plan, workload.rollouts)) if workload.rollouts else []
+    if not plan.estimator.trained:
+        return "\n".join([*lines, *rollouts, *workload.notes])
+    lines += [
         f"Trainable parameters: {main.trainable:,} of the {workload.main.role}'s {main.parameters:,}.",
         f"Effective batch: {workload.items * plan.machine.ranks} {unit} per update, on {plan.machine.ranks} rank(s).",
         f"Micro-batches: up to {chunks.micro_batch_tokens} computed tokens. Layers recomputed: {recomputed}.",
+        *rollouts,
+        f"Disk: {models / GIB:.2f} GiB for the saved models, {checkpoint / GIB:.2f} GiB for each checkpoint.",
     ]
-    if workload.rollouts:
-        lines += _rollout_lines(plan, workload.rollouts)
-    lines.append(f"Disk: {models / GIB:.2f} GiB for the saved models, {checkpoint / GIB:.2f} GiB for each checkpoint.")
     return "\n".join([*lines, *workload.notes])
 
 

@@ -25,6 +25,8 @@ from dschat.utils.rollout.paged_cache import Layers, PagedCache, attention_layer
 from dschat.utils.rollout.plain import generate_plainly
 from dschat.utils.rollout.sampler import Answer, Request, Sampling
 
+Replies = Callable[[int, Answer], Future[list[int] | None]]
+
 
 class Decoder:
     """In `lockstep` the weights stay sharded, so every rank must make the same number of forward calls."""
@@ -48,9 +50,8 @@ class Decoder:
 
     @torch.no_grad()
     def converse(
-        self, requests: Sequence[Request], sampling: Sampling,
-        reply: Callable[[int, Answer], Future[list[int] | None]] | None = None,
-    ) -> list[list[Answer]]:  # fmt: skip
+        self, requests: Sequence[Request], sampling: Sampling, reply: Replies | None = None
+    ) -> list[list[Answer]]:
         """Each request's turns. `reply` gets its number and each answer that stops; other rows decode meanwhile."""
         self.model.eval()
         self.steps = 0

@@ -12,9 +12,11 @@ from dschat.utils.config import RunConfig
 from dschat.utils.digests import file_digest
 from dschat.utils.errors import UserError
 from dschat.utils.job import ranks
+from dschat.utils.user_code import file_and_name
 
 RANKS = "the number of ranks"
 SHARDING_FLAGS = ("zero_stage", "--offload", "--grad_accum_dtype")  # by their endings
+CODE_FLAGS = ("_function", "tools", "environment")
 UNREMARKABLE_FLAGS = {"resume", "output_dir", "status_file", "local_rank", "max_runtime"}
 # Those of release 0.1 that decide a run's rows.
 DATA_FLAGS = [
@@ -40,9 +42,10 @@ class Identity:
         self.flags: dict[str, Any] = json.loads(json.dumps(flags))
         self.known: dict[str, Any] = {}
         self.code = {
-            name: file_digest(path)
+            name: " ".join(file_digest(file) for file in files if file.is_file())
             for name, value in self.flags.items()
-            if name.endswith("_function") and value and (path := Path(value.rpartition(":")[0])).is_file()
+            if name.endswith(CODE_FLAGS) and value
+            for files in [[Path(file_and_name(one)[0]) for one in np.atleast_1d(value)]]
         }
         self.has_moved = False
 

@@ -14,13 +14,21 @@ from dschat.utils.errors import RunError, UserError
 from dschat.utils.job import ranks
 from dschat.utils.settings_file import settings_text
 
-LINE_FILES = ("metrics.jsonl", "rollouts.jsonl")
+LINE_FILES = ("metrics.jsonl", "rollouts.jsonl", "eval_answers.jsonl")
 
 
-def _json(record: Mapping[str, Any]) -> str:
-    """JSON has no NaN, so a value that is not finite is null."""
-    finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in record.items()}
-    return json.dumps(finite, ensure_ascii=False)
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(name): _finite(part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def as_json(record: Mapping[str, Any], indent: int | None = None) -> str:
+    """JSON has no NaN, so a value that is not finite is null. A model's text may hold half of a character."""
+    text = json.dumps(_finite(record), ensure_ascii=False, indent=indent, default=str)
+    return text.encode(errors="replace").decode()
 
 
 @contextmanager
@@ -85,7 +93,7 @@ class Records:
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         if self.folder:
             with _writing(self.folder / name), (self.folder / name).open("a", encoding="utf-8") as file:
-                file.write("".join(_json(record) + "\n" for record in records))
+                file.write("".join(as_json(record) + "\n" for record in records))
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         self.append("metrics.jsonl", [metrics])
@@ -94,7 +102,7 @@ class Records:
         self.write_summary()
 
     def write_summary(self) -> None:
-        if self.folder and (text := json.dumps(self.summary, indent=1, ensure_ascii=False)) != self._written:
+        if self.folder and (text := as_json(self.summary, indent=1)) != self._written:
             replace_text(self.folder / "run.json", text)
             self._written = text
 

@@ -156,6 +156,14 @@ def decode_answer(
     return whole[len(lead) :] if whole.startswith(lead) else decode(tokenizer, answer, with_special_tokens)
 
 
+def decode_with_tags(
+    tokenizer: Tokenizer, prompt: Sequence[int], answer: Sequence[int], stop_ids: Sequence[int]
+) -> str:
+    """Keeps special tokens such as a thinking marker, but none that only start, end or pad a text."""
+    silent = {*stop_ids, tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
+    return decode_answer(tokenizer, prompt, [token for token in answer if token not in silent], True)
+
+
 def without_closing_eos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     return ids[:-1] if len(ids) > 1 and ids[-1] == tokenizer.eos_token_id else ids
 
