@@ -253,6 +253,7 @@ def test_tools_that_the_model_could_not_see_are_refused(tmp_path, template, tool
     [
         ({"environment": "Safe", "reward_function": None}, "has no method get_reward"),
         ({"reward_workers": 1}, "takes 'environments', which needs --environment and --reward_workers 0"),
+        ({"prompt_template": "{secret}"}, "reset returns is lost"),
         ({"prompt_format": "plain"}, "only a chat can show tools"),
         ({"data_path": "no secret"}, "reset, for the row .* raised TypeError"),
     ],
@@ -264,3 +265,16 @@ def test_a_mistake_with_an_environment_names_its_cause(tmp_path, counting, chang
         tiny.run(
             "grpo", **counting | {name: real.get(value, value) for name, value in changed.items()}, output_dir=tmp_path
         )
+
+
+@pytest.mark.gpu
+def test_episodes_with_a_teacher_train_and_evaluate_on_the_fast_paths(tmp_path, counting, capsys):
+    flags = counting | {"dtype": "bf16", "teacher_model_name_or_path": counting["actor_model_name_or_path"]}
+    flags |= {"policy_loss": "gspo", "sampler_weight_cap": 2, "ppo_epochs": 2, "kl_ctl": 0.1, "eval_prompts": 4}
+    tiny.run("grpo", **flags, offload_reference_model=True, output_dir=tmp_path)
+    first, second = tiny.metrics(tmp_path)
+    assert first["tool_calls"] > 0 and first["logprob_gap"] < 0.05 and abs(first["teacher_kl"]) < 0.1
+    assert first["grad_norm"] > 0 and second["clip_fraction"] > 0
+    tiny.run("eval", **flags | {"actor_model_name_or_path": tmp_path / "actor"}, eval_samples=4, output_dir=tmp_path)
+    assert tiny.fixture_json(tmp_path / "eval.json")["eval_teacher_kl"] > 0.1
+    assert capsys.readouterr().out.count("Decoding: fast path") == 2 and "failed" not in str(log.warnings)

@@ -93,6 +93,16 @@ def test_a_text_row_is_a_chat_to_the_model_but_text_to_the_function_which_sees_s
     assert statistics.fmean(row["score"] for row in rows) > 1
 
 
+def test_a_text_that_was_put_through_the_template_by_hand_is_not_put_through_it_again(tmp_path, grpo):
+    by_hand = chats.tokenizer("qwen").apply_chat_template(chats.say("cat"), add_generation_prompt=True, tokenize=False)
+    data = tiny.write_jsonl(tmp_path / "d.jsonl", [{"prompt": f"{by_hand}<think>"}, {"prompt": "<|eot|> is?"}])
+    flags = {"model_name_or_path": chats.model(tmp_path / "model", "qwen"), "max_prompt_seq_len": 64}
+    function = write(tmp_path, "def f(solution_str): return 0")
+    tiny.run("eval", **grpo | flags | {"eval_data_path": data}, reward_function=function, output_dir=tmp_path)
+    prompts = [row["prompt"] for row in tiny.read_jsonl(tmp_path / "answers.jsonl")]
+    assert prompts == [f"{by_hand}<think>", by_hand.replace("cat", "<|eot|> is?")]
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [

@@ -1,11 +1,14 @@
 """--config, and the run.yaml that repeats a run."""
 
+from dataclasses import dataclass
+
 import pytest
 import tiny
 
 from dschat.recipes import RECIPES
 from dschat.tools import pipeline
 from dschat.utils.errors import UserError
+from dschat.utils.flags import flag
 
 SETTINGS = """\
 # Each of these is something else to YAML's own types.
@@ -88,3 +91,13 @@ def test_the_driver_hands_each_setting_to_the_steps_that_know_it(tmp_path):
     routed = pipeline.route_flags(["--seed", "2", "--config", str(tmp_path / "c.yaml")])
     assert routed[1] == ["--lora_dim", "4", "--no_offload", "--seed", "2"]
     assert routed[3] == ["--kl_ctl", "0", "--greedy", "--no_offload", "--seed", "2"]
+
+
+def test_a_recipe_keeps_flags_of_its_own_that_have_these_names():
+    @dataclass(frozen=True, kw_only=True)
+    class Own(RECIPES["sft"][0]):
+        config: str = flag("", "Its own.")
+        no_offload: int = flag(0, "Its own.")
+
+    own = Own.parse(["--model_name_or_path=m", "--config=large", "--no_offload=3"])
+    assert (own.config, own.no_offload) == ("large", 3)

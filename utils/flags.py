@@ -177,8 +177,9 @@ class Flags:
         usage = f"%(prog)s {required}[flags]"
         parser = Parser(f"dschat {cls.command}", usage, cls.__doc__, argument_default=argparse.SUPPRESS)
         groups = {topic: parser.add_argument_group(topic.value) for topic in Topic}
-        groups[Topic.LAUNCHING].add_argument("--config", metavar="FILE", help=CONFIG_HELP)
         annotations = typing.get_type_hints(cls)
+        if "config" not in annotations:  # a copy of a recipe may have such a flag of its own
+            groups[Topic.LAUNCHING].add_argument("--config", dest="_files", metavar="FILE", help=CONFIG_HELP)
         for declared in sorted(fields(cls), key=lambda declared: declared.default is not MISSING):
             if not (metadata := declared.metadata):
                 continue
@@ -192,7 +193,7 @@ class Flags:
             topic = Topic.NO_EFFECT if metadata["no_effect"] else cls._topics.get(declared.name, Topic.OWN)
             group, help = groups[topic], help.replace("%", "%%") if cls.lists(declared.name) else argparse.SUPPRESS
             group.add_argument(*names, required=declared.default is MISSING, help=help, **options)
-            if options.get("action") == "store_true":
+            if options.get("action") == "store_true" and f"no_{declared.name}" not in annotations:
                 group.add_argument(
                     f"--no_{declared.name}", dest=declared.name, action="store_false", help=argparse.SUPPRESS
                 )
@@ -205,7 +206,7 @@ class Flags:
     def parse(cls, argv: Sequence[str] | None = None) -> Self:
         parser, ahead = cls.parser(), Parser(f"dschat {cls.command}", add_help=False, allow_abbrev=False)
         ahead.add_argument("--config", action="append", default=[])
-        files = ahead.parse_known_args(argv)[0].config
+        files = [] if "config" in cls.__dataclass_fields__ else ahead.parse_known_args(argv)[0].config
         in_files = {name: value for file in files for name, value in _values_in(file, parser).items()}
         for action in parser._actions:
             action.required &= action.dest not in in_files
@@ -220,7 +221,7 @@ class Flags:
         if unknown:
             parser.error(f"unrecognized arguments: {' '.join(unknown)}{_suggestion(names[0], parser)}")
         values = vars(namespace)
-        if values.pop("config", None) is not None and not files:
+        if values.pop("_files", None) is not None and not files:
             parser.error("write --config in full")
         # A launcher's own flags are on the command line too, where its user does not see them.
         if beaten := [f"--{name}" for name, value in values.items() if in_files.get(name, value) != value]:

@@ -80,5 +80,7 @@ def answer_rows(samples: Sequence[Experience]) -> list[dict[str, Any]]:
 
 def held_out_metrics(samples: Sequence[Experience], updates_done: int, prefix: str = "eval") -> dict[str, float | None]:
     found = measures(samples)
-    log.say(f"Held-out prompts after {updates_done} updates: {in_words(found)}")
+    kl = "" if found["kl"] is None else f", KL {found['kl']:.3f}"
+    log.say(f"Held-out prompts after {updates_done} updates: reward {found['reward']:.4f}{kl}")
+    log.say(f"  With standard errors: {in_words(found | {'kl': None})}")
     return {f"{prefix}_{name}": value for name, value in found.items()}

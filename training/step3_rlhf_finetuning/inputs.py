@@ -47,7 +47,7 @@ class Inputs:
         saved = Format.saved(self.actor.record, self.tokenizer)
         self.format = replace(saved, stop_ids=self.ending.stop_ids, tools=tools or None).with_flags(config)
         has_template = self.tokenizer is not None and self.tokenizer.chat_template
-        prefers_chat = config.has_episodes or (config.prefers_chat and saved.has_chats is not False)
+        prefers_chat = config.has_episodes or (config.prefers_chat and (saved.has_chats or not self.actor.record))
         if prefers_chat and has_template and not self.format.prompt_format:
             self.format = replace(self.format, prompt_format="chat")
         self.tool_turns = ToolTurns(self.format) if tools else None

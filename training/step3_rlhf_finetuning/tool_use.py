@@ -42,6 +42,8 @@ class ToolUse:
         limit = f"--max_prompt_seq_len {self.encoder.max_tokens}"
         if not encoded.tokens:
             raise UserError(f"With what the environment's reset returned, a prompt cannot be made to fit {limit}.")
+        if encoded.tokens == prompt.tokens and observation.strip():
+            raise UserError("What the environment's reset returns is lost, since --prompt_template has no {prompt}.")
         if encoded.notes & (Note.CUT | Note.LOST_TURNS):
             log.warn(f"With what the environment's reset returns, some prompts exceed {limit}, and lose their start.")
         return replace(encoded, columns=prompt.columns)

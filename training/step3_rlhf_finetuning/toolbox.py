@@ -46,7 +46,8 @@ class Toolbox:
         self.schemas = [
             _schema(function, f"--tools {value}") for function, value in zip(functions, values, strict=True)
         ]
-        self.caller = InWorkers(values, "--tools", config.tool_workers) if values and config.tool_workers else None
+        workers = config.tool_workers if values else 0
+        self.caller = InWorkers(values, "--tools", workers) if workers else self._in_thread(functions)
         self.functions, self.methods, self.reward_name = functions, list[str](), ""
         self.factory = load_all([config.environment], "--environment")[0] if config.environment else None
         if config.environment:
@@ -107,7 +108,7 @@ class Toolbox:
         """Its result is text."""
         if name not in self.names:
             return Returned(problem=f"there is no such tool; the tools are {', '.join(self.names)}")
-        number, caller = self.names.index(name), self.caller or self._in_thread(self.functions)
+        number, caller = self.names.index(name), self.caller
         if number >= len(self.functions):
             number, caller = 0, self._in_thread([getattr(environment, self.methods[number - len(self.functions)])])
         try:

@@ -82,6 +82,17 @@ class ChatTemplate:
             (marker for marker in self.markers if self._after_reply.lstrip().startswith(marker)), key=len, default=None
         )
 
+    @cached_property
+    def _reply_cue(self) -> str:
+        """The first line of what it writes to open a reply."""
+        probe = [message("user", STAND_IN)]
+        after = self.render(probe, Conversation(probe), as_prompt=True).rpartition(STAND_IN)[2]
+        return after.partition(self.end_of_turn or "\0")[2].strip().partition("\n")[0]
+
+    def has_laid_out(self, text: str) -> bool:
+        """Whether someone has put this text through the template by hand."""
+        return bool(self.end_of_turn and self.end_of_turn in text and self._reply_cue and self._reply_cue in text)
+
     def without_closing(self, text: str) -> tuple[str, str | None]:
         """A text that ends with a reply, and the token that closed that reply."""
         if self.end_of_turn and text.endswith(self._after_reply):

@@ -125,6 +125,9 @@ class Format:
         prompt = conversation.prompt
         if not isinstance(prompt, str) or self.prompt_format != "chat":
             return conversation
+        if self.tokenizer is not None and self.template.has_laid_out(prompt):
+            log.say_once("Some text rows have been through the chat template already, so they are read as they are.")
+            return conversation
         answers = [
             answer and (answer if conversation.is_verbatim else prompt + answer) for answer in conversation.answers
         ]
