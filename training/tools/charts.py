@@ -21,7 +21,7 @@ CURVES = {
     "acc": "Pair accuracy", "actor_loss": "Actor loss", "critic_loss": "Critic loss",
     "logprob_gap": "Sampler-trainer log-prob gap", "learning_rate": "Learning rate",
 }  # fmt: skip
-ROUNDING_GAP = 1e-4
+ROUNDING = 1e-4
 # Any other number in metrics.jsonl gets a curve under its own name, so that a recipe's new metric needs no code here.
 UNPLOTTED = {
     "step", "epoch", "update_s", "rollout_s", "score_s", "train_s", "samples_per_s", "tokens_per_s", "skipped_updates",
@@ -95,8 +95,9 @@ def _curves(runs: Sequence[RunLog]) -> dict[str, str]:
     titles |= {key: key for key in rewards} | CURVES | {key: key for key in others if not key.startswith("reward/")}
     if not any(run.values("critic_loss") for run in runs):  # a group's advantages add up to 0, whatever is learned
         del titles["actor_loss"]
-    if all(gap < ROUNDING_GAP for run in runs for gap in run.values("logprob_gap")):
-        del titles["logprob_gap"]
+    for key in ("actor_loss", "logprob_gap"):
+        if all(abs(value) < ROUNDING for run in runs for value in run.values(key)):
+            titles.pop(key, None)
     return titles
 
 
