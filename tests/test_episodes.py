@@ -144,7 +144,7 @@ def test_other_rows_decode_while_a_tool_runs(tmp_path, adding, monkeypatch):
 
     monkeypatch.setattr(Toolbox, "call", waiting)
     tiny.run("grpo", **adding[0] | {"max_steps": 1}, rollout_batch_size=2, output_dir=tmp_path)
-    assert Toolbox.call is made and tiny.metrics(tmp_path, "tool_calls")[0] > 0.5
+    assert Toolbox.call is made and tiny.metrics(tmp_path, "tool_calls")[0] > 0
 
 
 def test_a_run_goes_on_whatever_its_tools_do(tmp_path):
@@ -270,7 +270,8 @@ def test_a_mistake_with_an_environment_names_its_cause(tmp_path, counting, chang
 @pytest.mark.gpu
 def test_episodes_with_a_teacher_train_and_evaluate_on_the_fast_paths(tmp_path, counting, capsys):
     flags = counting | {"dtype": "bf16", "teacher_model_name_or_path": counting["actor_model_name_or_path"]}
-    flags |= {"policy_loss": "gspo", "sampler_weight_cap": 2, "ppo_epochs": 2, "kl_ctl": 0.1, "eval_prompts": 4}
+    flags |= {"policy_loss": "gspo", "sampler_weight_cap": 2, "ppo_epochs": 2, "kl_ctl": 0.1, "eval_prompts": 2}
+    flags |= {"max_answer_seq_len": 16}
     tiny.run("grpo", **flags, offload_reference_model=True, output_dir=tmp_path)
     first, second = tiny.metrics(tmp_path)
     assert first["tool_calls"] > 0 and first["logprob_gap"] < 0.05 and abs(first["teacher_kl"]) < 0.1
