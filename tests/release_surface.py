@@ -54,6 +54,8 @@ def flags(module):
     parsers = []
 
     def stop(parser, *_):
+        if not parser.add_help:  # it only looks ahead, for --config
+            return argparse.Namespace(config=[]), []
         parsers.append(parser)
         raise StopIteration
 

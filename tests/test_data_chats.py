@@ -12,7 +12,7 @@ from chats import prompt_ids, say
 from dschat.step1_supervised_finetuning.main import ANSWERS, ASSISTANT_TURNS, WHOLE_TEXTS
 from dschat.step2_dpo_finetuning.main import PREDICTED_PAIRS
 from dschat.step2_reward_model.main import SCORED_PAIRS
-from dschat.step3_rlhf_finetuning.prompts import PROMPTS
+from dschat.step3_rlhf_finetuning.inputs import PROMPTS
 from dschat.utils import log
 from dschat.utils.config import DataFlags
 from dschat.utils.data.rows import load_rows

@@ -70,7 +70,8 @@ def test_the_manuals_edits_work_in_a_copy_of_step_3_through_its_launcher_on_a_te
     assert f"Average reward score: {second['reward']} | EMA" in (out / "training.log").read_text()
     tiny.run("report", out)
     for name in ("entropy_loss", "unsure_share", "reward/length"):
-        assert f'<img alt="{name}"' in (out / "report.html").read_text()
+        shown = f"{name}: {first[name]:.3g}." if first[name] == second[name] else f'<img alt="{name}"'
+        assert shown in (out / "report.html").read_text()
 
 
 def test_a_terminal_gets_one_rounded_line_an_update_and_a_pipe_the_originals_lines(supervised, capsys, monkeypatch):

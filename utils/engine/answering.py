@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+from dschat.utils.engine import deepspeed_internals as internals
 from dschat.utils.engine import zero
 from dschat.utils.engine.frozen import Frozen
 from dschat.utils.engine.on_shards import OnShards
@@ -21,7 +22,7 @@ class Answerer:
 
     def __init__(self, actor: Trained | Frozen, chunks: Chunks) -> None:
         model: Any = actor.module
-        lockstep = model.spec.zero_stage == 3 and not chunks.gather_actor
+        lockstep = internals.is_sharded(next(model.parameters())) and not chunks.gather_actor
         self.ready: Stepping = nullcontext if lockstep else partial(zero.as_plain_torch, model)
         self.decoder = Decoder(model, chunks, ranks.device(), lockstep)
         if lockstep and chunks.on_shards and model.paths.decoding != "plain":

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dschat.utils.errors import brief
 
-Note = tuple[str, str, Any]  # a recorder's name, and the key and the value that it was given
+Logged = tuple[str, str, Any]  # a recorder's name, and the key and the value that it was given
 _starting_a_loop = threading.Lock()
 
 
@@ -57,7 +57,7 @@ class Call(NamedTuple):
 class Returned(NamedTuple):
     result: Any = None
     problem: str = ""  # what went wrong, as the end of a sentence about the function
-    notes: Sequence[Note] = ()
+    notes: Sequence[Logged] = ()
 
 
 def _failed(error: BaseException) -> Returned:
@@ -67,7 +67,7 @@ def _failed(error: BaseException) -> Returned:
 
 
 def _begin(function: Callable[..., Any], call: Call) -> Returned | Awaitable[Returned]:
-    notes: list[Note] = []
+    notes: list[Logged] = []
 
     def record(recorder: str, key: str, value: Any) -> None:
         notes.append((recorder, str(key), without_arrays(value)))
