@@ -15,6 +15,7 @@ STOCK_SCOPE = "decoder.layers."
 SCOPE_HELP = "Adapt linear layers whose name contains one of these comma-separated texts; the default fits any family."
 EOT_TOKEN = "<|endoftext|>"
 DEFAULT_SCORE_CLIP = 5.0  # on a reward model's scores, where they are learned from
+MOSTLY_FLAT = 0.9  # the share of flat groups from which a run and its report warn
 MAX_GRAD_NORM = 1.0
 LARGEST_BATCH = 2**20
 ADAM_BETAS = (0.9, 0.95)

@@ -91,10 +91,10 @@ def group_advantages(samples: Sequence[Experience], kls: Tensor, config: RLHFCon
     # Less the first, which changes no advantage, but makes those of equal rewards exactly 0.
     gains, penalties = on_device(rewards - rewards[0, 0], kls.device), kl_ctl * kls[places][None].double()
     if config.advantage_estimator == "rloo":
-        return advantages.index_copy(0, places, ppo_math.rloo_advantages(gains - penalties)[0])
-    return advantages.index_copy(
-        0, places, ppo_math.grpo_advantages(gains, penalties, config.advantage_scale == "group")[0]
-    )
+        compared = ppo_math.rloo_advantages(gains - penalties)
+    else:
+        compared = ppo_math.grpo_advantages(gains, penalties, config.advantage_scale == "group")
+    return advantages.index_copy(0, places, compared[0])
 
 
 def known_advantages(samples: Sequence[Experience], config: RLHFConfig, kl_ctl: float) -> list[float]:

@@ -76,21 +76,27 @@ class Convention:
 
     def _lists(self, samples: Sequence[Sample], trainer_state: Any) -> dict[str, Any]:
         names, columns = set(self.signature.names), [json.loads(sample.columns) for sample in samples]
-        asked = list(map(_asked, samples))
+        answers = {"answers": [sample.answer_text for sample in samples]}
+        if names & TRL_NAMES - {name for row in columns for name in row}:
+            asked = list(map(_asked, samples))
+            rows = [own.row | more for own, more in zip(asked, columns, strict=True)]
+            ours = answers if "answers" in names else {}  # unless the data has such a column
+            return ours | _as_lists(rows, {"prompts", *TRL_NAMES}) | self._trl_lists(samples, asked, trainer_state)
+        lists = _as_lists(columns, {"prompts", "answers"}) | answers | {"prompts": [s.prompt_text for s in samples]}
+        if "answers" in names:
+            return lists
+        # A function that names neither `answers` nor any of TRL's lists may be looking for either in its **kwargs.
+        return self._trl_lists(samples, list(map(_asked, samples)), trainer_state) | lists
+
+    def _trl_lists(self, samples: Sequence[Sample], asked: list[Conversation], trainer_state: Any) -> dict[str, Any]:
         prompts, completions = map(list, zip(*map(_trl_texts, samples, asked), strict=True))
-        trl = {
+        lists = {
+            "prompts": prompts,
             "completions": completions,
             "completion_ids": [sample.tokens[sample.chosen[0] :] for sample in samples],
             "trainer_state": trainer_state,
             **dict.fromkeys(RECORDERS),
         }
         if self.is_local and samples[0].environment is not None:
-            trl["environments"] = [sample.environment for sample in samples]
-        answers = {"answers": [sample.answer_text for sample in samples]}
-        if names & TRL_NAMES - {name for row in columns for name in row}:
-            rows = [whole_row(own, sample.columns) for own, sample in zip(asked, samples, strict=True)]
-            ours = answers if "answers" in names else {}  # unless the data has such a column
-            return ours | _as_lists(rows, {"prompts", *TRL_NAMES}) | trl | {"prompts": prompts}
-        # A function that names neither `answers` nor any of TRL's lists may be looking for either in its **kwargs.
-        lists = _as_lists(columns, {"prompts", "answers"}) | answers | {"prompts": [s.prompt_text for s in samples]}
-        return lists if "answers" in names else trl | lists
+            lists["environments"] = [sample.environment for sample in samples]
+        return lists

@@ -23,15 +23,14 @@ from dschat.utils.job import ranks, watchdog
 from dschat.utils.memory.sizing import size_run
 from dschat.utils.memory.workload import Workload
 from dschat.utils.model.files.tokenizer import vocabulary_size
-from dschat.utils.model.spec import ModelSpec
-from dschat.utils.packages import require
+from dschat.utils.model.spec import ModelSpec, require_four_bit
 from dschat.utils.runtime.records import as_json, replace_text, write_settings
 
 from .evaluation import answer_rows, in_words, measures, numbered, sample_prompts
 from .flags import RLHFConfig
 from .grpo import GRPOConfig, changed
 from .inputs import Inputs
-from .metrics import episode_metrics
+from .metrics import answer_metrics, episode_metrics
 from .models import build_models
 from .reward_function import RewardFunction
 from .samples import Experience
@@ -87,10 +86,8 @@ class EvalConfig(GRPOConfig):
 class EvalInputs(Inputs):
     def workload(self, config: RLHFConfig) -> Workload:
         stage = 3 if config.actor_zero_stage == 3 else 0
-        if config.load_in_4bit and stage:
-            raise UserError("--load_in_4bit does not work with --actor_zero_stage 3.")
-        if config.load_in_4bit and not self.actor.planning:
-            require(["bitsandbytes>=0.50"], "--load_in_4bit")
+        if config.load_in_4bit:
+            require_four_bit(self.actor, stage, "actor_")
         actor = ModelSpec("actor", self.actor, "language", vocabulary_size(self.tokenizer), zero_stage=stage)
         models = {"actor": replace(actor, four_bit=config.load_in_4bit)} | self.judges(config)
         rows = _prompts_at_once(config) * config.eval_samples
@@ -133,7 +130,7 @@ def evaluate_with(config: EvalConfig) -> None:
         samples += sample_prompts(models, scorers, numbered(prompts, min(count, first + stride), first), config)
 
     found = measures(samples) | episode_metrics(samples, models)
-    found["stopped_share"] = sum(sample.stopped for sample in samples) / len(samples)
+    found["stopped_share"] = answer_metrics(samples)["stopped_share"]
     log.say(f"On {count:,} prompts with {config.eval_samples} answer(s) each, +- one standard error: {in_words(found)}")
     if folder:
         replace_text(folder / "answers.jsonl", "".join(as_json(row) + "\n" for row in answer_rows(samples)))

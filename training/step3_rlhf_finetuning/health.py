@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from dschat.utils import log
+from dschat.utils.config import MOSTLY_FLAT
 
 from .flags import RLHFConfig
 from .samples import Experience
@@ -12,7 +13,6 @@ PATIENCE = 3  # updates in a row, or the whole of a shorter run
 RUNAWAY_KL = 20.0
 RUNAWAY_KL_PER_TOKEN = 0.25
 LARGE_GAP = 0.1
-MOSTLY_FLAT = 0.9
 
 
 def symptoms(config: RLHFConfig, samples: list[Experience], metrics: dict[str, Any]) -> dict[str, bool]:

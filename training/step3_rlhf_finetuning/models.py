@@ -112,8 +112,9 @@ def build_models(
     has_value_head = config.advantage_estimator == "gae" and "critic" not in specs and bool(specs["actor"].tuning)
     critic = _critic(config, specs, build, has_value_head)
     average = WeightAverage(actor, config.offload) if config.enable_ema else None
-    reading = inputs.tool_turns, inputs.format, inputs.encoder(config)
-    use = ToolUse(toolbox, *reading, config.max_turns) if toolbox else None
+    use = None
+    if toolbox:
+        use = ToolUse(toolbox, inputs.tool_turns, inputs.format, inputs.encoder(config), config.max_turns)
     return Models(
         actor, reference, critic, reward, average, has_value_head, specs, tokenizer, sampling, chunks, teacher, use
     )

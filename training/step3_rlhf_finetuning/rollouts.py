@@ -22,10 +22,8 @@ def roll_out_groups(models: Models, prompts: Sequence[tuple[int, Encoded]], size
     watchdog.enter("rollout")
     own = [(index, prompt, n) for index, prompt in ranks.own_share(prompts) for n in range(size)]
     samples = _play(models, models.tool_use, own) if models.tool_use else _answer(models, own)
-    by_rank = ranks.gather(
-        [replace(sample, environment=None) for sample in samples]
-    )  # environments stay where they are
-    by_rank[ranks.rank()] = samples
+    by_rank = ranks.gather([replace(sample, environment=None) for sample in samples])
+    by_rank[ranks.rank()] = samples  # environments stay where they are
     return in_groups((sample for share in by_rank for sample in share), [size] * len(prompts))
 
 
@@ -38,10 +36,8 @@ def _play(models: Models, use: ToolUse, own: Sequence[Numbered]) -> list[Sample]
     plays = [Play(use, prompt, models.sampling) for _, prompt, _ in own]
     requests = [Request(play.prompt.tokens, index, n) for play, (index, _, n) in zip(plays, own, strict=True)]
     reply = (lambda number, answer: plays[number].reply(answer)) if use.turns else None
-    samples = []
-    for play, request, turns in zip(
-        plays, requests, models.answerer.converse(requests, models.sampling, reply), strict=True
-    ):
+    played, samples = models.answerer.converse(requests, models.sampling, reply), []
+    for play, request, turns in zip(plays, requests, played, strict=True):
         sample = _sample(models, request.index, play.prompt, turns, play.between)
         samples.append(replace(sample, **play.finish(turns), environment=play.environment))
     return samples

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from dschat.utils.config import MOSTLY_FLAT
 from dschat.utils.flags import NOT_REPEATED
-
-MOSTLY_FLAT = 0.9
 
 
 @dataclass(frozen=True)

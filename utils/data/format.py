@@ -171,8 +171,8 @@ class Format:
             raise UserError(
                 f"{of.place} is a text with no answer, which cannot be made a chat. Pass --prompt_format plain."
             )
-        asked, turns = self.messages(of.prompt, of), len(of.prompt)
-        if not any(has_content(one) for one in asked[len(asked) - turns :]):
+        asked = self.messages(of.prompt, of)
+        if not any(has_content(one) for one in asked[len(asked) - len(of.prompt) :]):
             return None, []
         of = replace(of, tools=self.tools) if self.tools else of
         prompt, answered = self.template.prompt(asked, of), list[Answered | None]()

@@ -104,9 +104,8 @@ def load_rows(
 
 def load_held_out(flags: DataFlags, encoder: RowEncoder, format: Format) -> Rows:
     """The rows that a run with the same flags would evaluate on."""
-    held_out = _parts(flags, encoder, format.prompt_template, () if flags.eval_data_path else flags.data_path, format)[
-        1
-    ]
+    paths = () if flags.eval_data_path else flags.data_path
+    _, held_out, _ = _parts(flags, encoder, format.prompt_template, paths, format)
     rows, notes = Rows(held_out, flags.seed), np.concatenate([part.notes for part in held_out])
     if not len(rows):
         raise UserError(f"There are no held-out rows{_counts(notes, encoder)}. Name some with --eval_data_path.")

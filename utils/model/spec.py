@@ -13,6 +13,13 @@ from dschat.utils.packages import require
 Head = Literal["language", "value", "classifier"]
 
 
+def require_four_bit(source: ModelSource, stage: int, prefix: str) -> None:
+    if stage == 3:
+        raise UserError(f"--load_in_4bit does not work with --{prefix}zero_stage 3. Use stage 0, 1 or 2.")
+    if not source.planning:
+        require(["bitsandbytes>=0.50"], "--load_in_4bit")
+
+
 @dataclass(frozen=True)
 class Tuning:
     prefix: str  # of this model's flags: "", "actor_" or "critic_"
@@ -60,10 +67,7 @@ class ModelSpec:
             if getattr(config, name) and not rank and not is_critic:
                 raise UserError(f"--{name} needs adapters to train. Add --{prefix}lora_dim, for example 16.")
         if four_bit := config.load_in_4bit and not is_critic:
-            if stage == 3:
-                raise UserError(f"--load_in_4bit does not work with --{prefix}zero_stage 3. Use stage 0, 1 or 2.")
-            if not source.planning:
-                require(["bitsandbytes>=0.50"], "--load_in_4bit")
+            require_four_bit(source, stage, prefix)
         tuning = Tuning(
             prefix, rate, decay, rank, scope, config.lora_alpha, lora_rate, config.only_optimize_lora and rank > 0
         )

@@ -35,6 +35,11 @@ DATA_FLAGS = [
 ]
 
 
+def _code_digest(value: str | list[str]) -> str:
+    files = [Path(file_and_name(one)[0]) for one in np.atleast_1d(value)]
+    return " ".join(file_digest(file) for file in files if file.is_file())
+
+
 class Identity:
     def __init__(self, config: RunConfig, flags: dict[str, Any], file: Path | None, earlier: dict[str, Any]) -> None:
         """`earlier` is the manifest in `file`, and is empty for a fresh run."""
@@ -42,10 +47,7 @@ class Identity:
         self.flags: dict[str, Any] = json.loads(json.dumps(flags))
         self.known: dict[str, Any] = {}
         self.code = {
-            name: " ".join(file_digest(file) for file in files if file.is_file())
-            for name, value in self.flags.items()
-            if name.endswith(CODE_FLAGS) and value
-            for files in [[Path(file_and_name(one)[0]) for one in np.atleast_1d(value)]]
+            name: _code_digest(value) for name, value in self.flags.items() if name.endswith(CODE_FLAGS) and value
         }
         self.has_moved = False
 
