@@ -1,4 +1,4 @@
-"""Rewrites what is generated: the flag reference, the table of launchers, and each tuned launcher's header."""
+"""Rewrites what is generated: the flag reference, the family and launcher tables, and each tuned launcher's header."""
 
 import argparse
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from family_table import family_table
 from launchers import HEADER, ROOT, plan_arguments, tuned_launchers
 
 from dschat.recipes import RECIPES
@@ -65,6 +66,12 @@ def _launcher_row(launcher: Path, plan: Plan) -> str:
     return f"| {' | '.join(map(str, cells))} |"
 
 
+def _write_table(name: str, rows: list[str]) -> None:
+    page, marks = ROOT / f"docs/{name}.md", (f"<!-- {name} -->", f"<!-- /{name} -->")
+    table = "\n\n".join([marks[0], "\n".join(rows), marks[1]])
+    page.write_text(re.sub(".*".join(marks), table, page.read_text(), flags=re.DOTALL))
+
+
 def main() -> None:
     (ROOT / "docs/flags.md").write_text(flag_reference())
     rows = [
@@ -76,10 +83,8 @@ def main() -> None:
         plan = plan_for(plan_arguments(launcher))
         launcher.write_text(re.sub(f"{HEADER}.*", header(plan), launcher.read_text()))
         rows.append(_launcher_row(launcher, plan))
-    page, marks = ROOT / "docs/launchers.md", ("<!-- launchers -->", "<!-- /launchers -->")
-    page.write_text(
-        re.sub(".*".join(marks), "\n\n".join([marks[0], "\n".join(rows), marks[1]]), page.read_text(), flags=re.DOTALL)
-    )
+    _write_table("launchers", rows)
+    _write_table("families", family_table())
 
 
 if __name__ == "__main__":

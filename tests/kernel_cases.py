@@ -11,17 +11,23 @@ import models
 import tiny
 import torch
 from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from dschat.utils.model.attention import Heads
 from dschat.utils.model.checks import check_rotary
 from dschat.utils.model.families import family_of
+from dschat.utils.model.recurrence.hooks import Deltas
 from dschat.utils.model.rotary import rotate
 from dschat.utils.packing import Pack
 from dschat.utils.rollout.paged_cache import attend_pages
+from dschat.utils.rollout.recurrent_states import step_states
 from dschat.utils.rollout.sampler import Sampling
 
-# Heads, KV heads, head width and window: Polyglot, StarCoder, StarCoder2, and a width that is no power of two.
-SHAPES = [(2, 2, 256, 0), (48, 1, 128, 0), (18, 2, 128, 50), (2, 2, 80, 0)]
+# Heads, KV heads, head width and window: Polyglot, StarCoder, StarCoder2, a width that is no power of two, Gemma 4's
+# global layers, and gpt-oss, which has sinks.
+SHAPES = [(2, 2, 256, 0), (48, 1, 128, 0), (18, 2, 128, 50), (2, 2, 80, 0), (16, 1, 512, 0), (16, 2, 64, 128)]
+# Key heads, value heads, and their widths: Qwen3.5's, and some that are no powers of two.
+DELTA_SHAPES = [(2, 4, 128, 128), (3, 3, 24, 40)]
 # Heads, KV heads, head width and its turned part: Polyglot, Pythia-2.8b, StarCoder2 and Llama-2-70B.
 ROTARY_SHAPES = [(16, 16, 256, 64), (3, 3, 80, 20), (36, 4, 128, 128), (64, 8, 128, 128)]
 
@@ -34,7 +40,7 @@ def compare(heads, kv_heads, dim, window, splits, dtype, device):
     positions, like = [0, 1, 70, 199], {"dtype": dtype, "device": device}
     query, key, value = torch.randn(4, heads + 2 * kv_heads, dim, **like).split([heads, kv_heads, kv_heads], 1)
     table, wanted = torch.randperm(28).view(4, 7), []
-    table[3, 0] = table[2, 0]
+    table[3, 0], sinks = table[2, 0], 3 * torch.randn(heads, device=device) if dim == 64 else None
     pages = torch.full((2, 28, kv_heads, 32, dim), torch.nan, **like)
     for row, position in enumerate(positions):
         for at in range(position):
@@ -44,16 +50,47 @@ def compare(heads, kv_heads, dim, window, splits, dtype, device):
         after[:, int(table[row, position // 32]), :, position % 32] = torch.stack([key[row], value[row]])
         seen = after[:, table[row].tolist()].transpose(1, 2).flatten(2, 3)[:, :, : position + 1][:, :, -window:]
         keys, values = seen.float().repeat_interleave(heads // kv_heads, 1)
-        wanted.append(((query[row, :, None].float() @ keys.mT * dim**-0.5).softmax(2) @ values)[:, 0])
+        scores = query[row, :, None].float() @ keys.mT * dim**-0.5
+        scores = scores if sinks is None else torch.cat([scores, sinks[:, None, None]], 2)
+        wanted.append((scores.softmax(2)[..., : keys.shape[1]] @ values)[:, 0])
 
     position, table, twin = torch.tensor(positions, device=device), table.int().to(device), pages.nan_to_num()
     tolerance = 1e-4 if dtype == torch.float32 else 3e-2
     for found, stored in (
-        (decode_attention(query, key, value, *pages, position, dim**-0.5, window, splits, table), pages),
-        (attend_pages(Heads(None, query, key, value, dim**-0.5, window, 0.0), *twin, position, table, 200), twin),
+        (decode_attention(query, key, value, *pages, position, dim**-0.5, window, splits, table, sinks), pages),
+        (
+            attend_pages(Heads(None, query, key, value, dim**-0.5, window, 0.0, sinks), *twin, position, table, 200),
+            twin,
+        ),
     ):
         torch.testing.assert_close(found.float(), torch.stack(wanted), atol=tolerance, rtol=tolerance)
         assert torch.equal(stored.nan_to_num(), after.nan_to_num())
+
+
+def compare_delta(key_heads, heads, key_dim, value_dim, dtype, device):
+    """The kernel and its twin, against transformers' rule. The first row starts afresh on a used page."""
+    from dschat.utils.model.kernels.delta_kernel import delta_step
+
+    torch.manual_seed(0)
+    query, key = torch.randn(3, 2 * key_heads, key_dim, dtype=dtype, device=device).chunk(2, 1)
+    value, rate = (
+        torch.randn(3, heads, value_dim, device=device).to(dtype),
+        torch.rand(3, heads, device=device).to(dtype),
+    )
+    deltas, before = Deltas(query, key, value, -rate.float().flip(0), rate), torch.randn(5, heads, key_dim, value_dim)
+    (page, position), before = torch.tensor([[4, 1, 2], [0, 1, 70]], device=device), before.to(device)
+    repeated = [own.repeat_interleave(heads // key_heads, 1) for own in (query, key)]
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    wanted, states = torch_recurrent_gated_delta_rule(
+        *(own[:, None].float() for own in (*repeated, *deltas[2:])),
+        initial_state=before[page] * (position > 0)[:, None, None, None], **options,
+    )  # fmt: skip
+    for step in (lambda deltas, *more: delta_step(*deltas, *more), step_states):
+        found = step(deltas, after := before.clone(), page, position)
+        torch.testing.assert_close(
+            found.float(), wanted[:, 0], atol=1e-5, rtol=1e-4 if dtype == torch.float32 else 1e-2
+        )
+        torch.testing.assert_close(after, before.index_copy(0, page, states), atol=1e-4, rtol=1e-4)
 
 
 def compare_rotary(heads, kv_heads, dim, turned, dtype, device):
@@ -93,6 +130,8 @@ def interpret():
             compare(*shape, splits, torch.float32, "cpu")
     for shape in ROTARY_SHAPES:
         compare_rotary(*shape, torch.float32, "cpu")
+    for shape in DELTA_SHAPES:
+        compare_delta(*shape, torch.float32, "cpu")
     for family in ("starcoder2", "gpt_neox", "gpt_bigcode", "llama"):
         compare_family(family)
 
@@ -104,6 +143,7 @@ def compile_for_cards():
     from triton.runtime import JITFunction, driver
 
     from dschat.utils.model.kernels.decode_kernel import decode_attention
+    from dschat.utils.model.kernels.delta_kernel import delta_step
     from dschat.utils.model.kernels.rotary_kernel import turn
 
     launch, compiled = JITFunction.run, []
@@ -113,14 +153,17 @@ def compile_for_cards():
         card.get_current_target.return_value = GPUTarget("cuda", capability, 32)
         driver.set_active(card)
         compiled.clear()
-        for (heads, kv_heads, dim, window), splits in ((SHAPES[0], 1), (SHAPES[1], 4)):
+        for (heads, kv_heads, dim, window), splits in ((SHAPES[0], 1), (SHAPES[1], 4), (SHAPES[4], 1), (SHAPES[5], 1)):
             new = torch.empty(4, heads + 2 * kv_heads, dim).bfloat16().split([heads, kv_heads, kv_heads], 1)
             caches = torch.empty(2, 4, kv_heads, 32, dim).bfloat16()
-            decode_attention(*new, *caches, torch.zeros(4).long(), 0.1, window, splits, torch.zeros(4, 7).int())
+            table, sinks = torch.zeros(4, 7).int(), torch.zeros(heads) if window else None
+            decode_attention(*new, *caches, torch.zeros(4).long(), 0.1, window, splits, table, sinks)
+        new, rates = torch.empty(3, 4, 32, 128).bfloat16(), torch.empty(2, 4, 32)
+        delta_step(*new, *rates, torch.empty(4, 32, 128, 128), *torch.zeros(2, 4).long())
         for heads, kv_heads, dim, turned in ROTARY_SHAPES[::2]:
             new = torch.empty(4, heads + kv_heads, dim).bfloat16().split([heads, kv_heads], 1)
             turn(*new, *torch.empty(2, 4, turned).bfloat16(), 1.0)
-        assert len(compiled) == 5
+        assert len(compiled) == 8
         for kernel in compiled:
             assert "tt.divisibility" in kernel.asm["ttir"] and kernel.metadata.shared <= shared_bytes
             if kernel.name == "_attend":  # the next keys and values are fetched while these are used
@@ -136,12 +179,12 @@ def broken_kernels():
     from dschat.utils.model.kernels.decode_kernel import decode_attention
 
     def wrong(times=1, last=None, only_at=None, stores=True, reads_table=True):
-        def kernel(query, key, value, keys, values, position, scale, window=0, splits=None, table=None):
+        def kernel(query, key, value, keys, values, position, scale, window=0, splits=None, table=None, sinks=None):
             if only_at in (None, splits):
                 scale, window = scale * times, last or window
                 keys, values = (keys, values) if stores else (keys.clone(), values.clone())
                 table = table if reads_table else table.sort().values
-            return decode_attention(query, key, value, keys, values, position, scale, window, splits, table)
+            return decode_attention(query, key, value, keys, values, position, scale, window, splits, table, sinks)
 
         return kernel
 

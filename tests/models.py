@@ -15,7 +15,7 @@ from dschat.utils.rollout.decode_check import check_decoding
 from dschat.utils.rollout.decoder import Decoder
 from dschat.utils.rollout.episodes import Episode
 from dschat.utils.rollout.looks import Rollout
-from dschat.utils.rollout.paged_cache import PagedCache, attention_layers
+from dschat.utils.rollout.paged_cache import PagedCache, states_of
 from dschat.utils.rollout.sampler import Request, Sampling
 from dschat.utils.rollout.scheduler import PAGE_TOKENS
 
@@ -63,7 +63,7 @@ def answer(model, prompts, sampling, **chunks):
 def loaded_slots(model, prompts, sampling, device):
     """Prefilled, and ready for the first steps."""
     episodes = [Episode(Request(prompt, 0), sampling) for prompt in prompts]
-    cache = PagedCache(model, attention_layers(model, device), PAGE_TOKENS, device)
+    cache = PagedCache(model, states_of(model, device), PAGE_TOKENS, device)
     rollout = Rollout(cache, episodes, sampling, Chunks())
     rollout.refill()
     rollout.slots.load(rollout.scheduler.reserve(4), [episode.next_uniforms(4) for episode in episodes])
@@ -77,6 +77,8 @@ def plain_logprobs(model, text, start=1):
     return logits.float().log_softmax(-1)[:-1].gather(1, ids[0, 1:, None])[start - 1 :, 0]
 
 
-def gradients(model, loss):
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+def gradients(model, loss, like=None):
+    """Of the parameters that train in it, or in the model that it is `like`."""
+    names = [name for name, parameter in (like or model).named_parameters() if parameter.requires_grad]
+    trained = {name: model.get_parameter(name) for name in names}
     return dict(zip(trained, torch.autograd.grad(loss, list(trained.values())), strict=True))

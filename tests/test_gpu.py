@@ -4,6 +4,7 @@ import gc
 import shutil
 import weakref
 from concurrent.futures import Future
+from dataclasses import replace
 
 import kernel_cases
 import models
@@ -20,6 +21,7 @@ from dschat.utils.model.families import family_of
 from dschat.utils.model.fusing import fused
 from dschat.utils.model.packed import Paths
 from dschat.utils.model.probes import failure_of
+from dschat.utils.overriding import overridden
 from dschat.utils.packing import Chunks, Pack
 from dschat.utils.rollout import graphs
 from dschat.utils.rollout.decoder import Decoder
@@ -62,6 +64,11 @@ def test_kernel(shape, splits, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_rotary_kernel(shape, dtype):
     kernel_cases.compare_rotary(*shape, dtype, CUDA)
+
+
+@pytest.mark.parametrize("shape", kernel_cases.DELTA_SHAPES)
+def test_delta_kernel(shape):
+    kernel_cases.compare_delta(*shape, torch.bfloat16, CUDA)
 
 
 def assert_decodes_like_the_plain_forward(model, rows, tokens, **chunks):
@@ -116,6 +123,52 @@ def test_flash_attention_and_rotary_over_packs_with_gradients(model, monkeypatch
             (logprobs.detach(), torch.cat([g.flatten() for g in models.gradients(model, logprobs.sum()).values()]))
         )
     assert all(relative_error(*pair) < 0.05 for pair in zip(*results, strict=True))
+
+
+NEW_SHAPES = {
+    "qwen3_moe": {}, "qwen3_5": {}, "qwen3_next": {}, "gemma3": {}, "gemma4_text+shared_kv": {"global_head_dim": 512},
+    "gpt_oss": {}, "mistral3": {},
+}  # fmt: skip
+if IS_REAL:
+    NEW_SHAPES |= {name: {} for name in ("qwen3", "qwen3_5_moe", "gemma4", "gemma4_text+moe", "granite", "mixtral")}
+
+
+@pytest.mark.parametrize("name", NEW_SHAPES)
+def test_todays_families_train_by_flash_attention_and_decode_in_graphs_as_transformers_does_in_fp32(tmp_path, name):
+    folder = tiny.shaped_model(tmp_path, name, initializer_range=0.04, **NEW_SHAPES[name])
+    model, stock = (
+        models.load(folder, torch.bfloat16, CUDA),
+        tiny.published_class(name).from_pretrained(folder).to(CUDA),
+    )
+    assert not log.warnings
+    assert (model.paths.packing, model.paths.decoding, model.paths.prefix_trees) == ("varlen", "graph", True)
+    short, long, other = models.texts((2, 100, 40))
+    for texts in ([short, long], [short, long, long[:70] + other]):
+        found = model(Pack.predicting(texts, [1] * len(texts), CUDA)).logprobs
+        wanted = torch.cat([models.plain_logprobs(stock, text) for text in texts])
+        assert (found - wanted).abs().mean() < 0.02
+        ours, theirs = models.gradients(model.model, found.sum()), models.gradients(stock, wanted.sum(), model.model)
+        assert (
+            relative_error(*(torch.cat([g.flatten() for g in own.values()]) for own in (ours, theirs))) < 0.15
+        )  # a few tokens go to other experts
+        assert all(relative_error(ours[name], theirs[name]) < 0.1 for name in ours if "sinks" in name)
+    assert_decodes_like_the_plain_forward(model, *(80, 64) if IS_REAL else (10, 18), rollout_rows=32 if IS_REAL else 6)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("qwen3_moe", torch.bfloat16), ("gpt_oss", torch.float16)], ids=str)
+def test_adapted_experts_train_and_decode_in_graphs_where_grouped_products_would_wait_too(tmp_path, name, dtype):
+    folder, tuning = tiny.shaped_model(tmp_path, name, initializer_range=0.04), {"lora_dim": 3, "lora_scope": "experts"}
+    model = models.load(folder, dtype, CUDA, only_lora=True, **tuning)
+    assert model.paths.own_experts and model.paths.decoding == "graph", log.warnings
+    models.move_adapters(model, 0.1)
+    pack, results = Pack.predicting(models.texts([3]), [1], CUDA), []  # so that some experts get no token
+    for paths in (model.paths, replace(model.paths, own_experts=False)):
+        with overridden(model, paths=paths):
+            results.append(
+                torch.cat([g.flatten() for g in models.gradients(model, model(pack).logprobs.sum()).values()])
+            )
+    assert relative_error(*results) < 0.05
+    assert_decodes_like_the_plain_forward(model, rows=10, tokens=18)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "starcoder2"])
@@ -218,6 +271,28 @@ def test_decoding_on_the_shards_samples_what_training_scores(tmp_path, on_card, 
     assert max(tiny.metrics(tmp_path, "logprob_gap")) < 0.05
 
 
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("qwen3_5_moe", {"actor_zero_stage": 3, "recompute_layers": 4, "actor_lora_module_name": "layers.,experts"}),
+        ("gemma4", {"load_in_4bit": True}),
+    ],
+    ids=["qwen3_5_moe", "gemma4"],
+)
+def test_step_3_trains_an_image_text_model_with_its_tower_off_the_card(tmp_path, on_card, name, flags, capsys):
+    if "load_in_4bit" in flags:
+        pytest.importorskip("bitsandbytes")
+    experts = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
+    start = tiny.shaped_model(tmp_path / "start", name, initializer_range=0.04, **experts if name == "gemma4" else {})
+    tiny.run("rlhf", **on_card | flags | {"actor_model_name_or_path": start}, output_dir=tmp_path / "out")
+    assert "Triton kernel, CUDA graphs" in capsys.readouterr().out
+    assert not [warning for warning in log.warnings if "check" in warning or "experts" in warning]
+    assert max(tiny.metrics(tmp_path / "out", "logprob_gap")) < 0.05
+    before, after = tiny.weights(start), tiny.weights(tmp_path / "out/actor")
+    assert before.keys() == after.keys()
+    assert all(torch.equal(before[key].bfloat16(), after[key].bfloat16()) for key in before if "vis" in key)
+
+
 @pytest.mark.parametrize("flags", [{}, stages(3, offload=True)], ids=str)
 def test_a_resumed_run_goes_on_as_an_unbroken_one(tmp_path, on_card, flags):
     flags = on_card | flags | {"save_steps": 1, "resume": True, "ppo_epochs": 2}
@@ -237,7 +312,7 @@ def test_a_resumed_run_goes_on_as_an_unbroken_one(tmp_path, on_card, flags):
         ("sft", "gemma2", {"zero_stage": 3}),
         ("reward", "gpt_bigcode", {"zero_stage": 2, "dropout": 0}),
         ("dpo", "starcoder2", {"zero_stage": 1}),
-        ("dpo", "qwen3", {"lora_dim": 4, "load_in_4bit": True}),
+        ("dpo", "olmo2", {"lora_dim": 4, "load_in_4bit": True}),
     ],
     ids=str,
 )

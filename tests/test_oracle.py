@@ -63,7 +63,7 @@ NOT_IN_THE_MATHS = """
     per_device_eval_batch_size eval_interval eval_iters eval_steps eval_prompts save_rollouts print_loss print_answers
     print_answers_interval enable_tensorboard tensorboard_path enable_wandb local_rank deepspeed deepspeed_config
     status_file prompt_format system_prompt chat_template chat_template_kwargs long_rows keep_best reward_workers
-    reward_retries eval_samples tools environment max_turns tool_timeout tool_workers
+    reward_retries eval_samples tools environment max_turns tool_timeout tool_workers train_experts
 """
 
 ROWS = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "dropout": 0, "learning_rate": 3e-3}

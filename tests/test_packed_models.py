@@ -62,15 +62,16 @@ def test_the_rotary_kernel_stands_in_for_one_thread_and_a_wrong_turn_fails_its_c
 
 @pytest.mark.parametrize("head_trains", [True, False])
 @pytest.mark.parametrize("in_the_loss", [1, 2], ids=["log-probs", "and entropies"])
-def test_sliced_head_equals_whole_logits_with_gradients(monkeypatch, head_trains, in_the_loss):
+@pytest.mark.parametrize("cap", [0, 3])
+def test_sliced_head_equals_whole_logits_with_gradients(monkeypatch, head_trains, in_the_loss, cap):
     monkeypatch.setattr(logprobs, "CPU_SLICE_LOGITS", 5 * 40)
     hidden, weight, bias = (torch.randn(*shape) for shape in ((23, 8), (40, 8), (40,)))
     trained = [tensor.requires_grad_() for tensor in (hidden, weight, bias)[: 3 if head_trains else 1]]
     targets, mix = torch.randint(37, (23,)), torch.randn(in_the_loss, 23)
-    results = []
+    results, logits = [], hidden @ weight.T + bias
     for pair in (
-        logprobs.SlicedLogprobs.apply(hidden, weight, bias, targets, 37, 0.7, True),
-        logprobs.whole_logprobs(hidden @ weight.T + bias, targets, 37, 0.7),
+        logprobs.SlicedLogprobs.apply(hidden, weight, bias, targets, 37, 0.7, True, cap),
+        logprobs.whole_logprobs(cap * (logits / cap).tanh() if cap else logits, targets, 37, 0.7),
     ):
         results.append((*pair, *torch.autograd.grad((torch.stack(pair[:in_the_loss]) * mix).sum(), trained)))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

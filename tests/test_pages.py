@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 
 import models
 import numpy as np
@@ -19,8 +20,7 @@ from dschat.utils.rollout.sampler import Request, Sampling
 from dschat.utils.rollout.slots import Slots
 
 RELEASED = tiny.fixture_json("release-0.1/answers.json")
-MIXED = {"use_sliding_window": True, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-FAMILIES = {"gpt2": {}, "starcoder2": {}, "qwen3": MIXED}
+FAMILIES = ["gpt2", "starcoder2", "gpt_oss", "qwen3_5_text", "phi3+longrope"]
 SAMPLING = Sampling(30, tuple(range(30)), seed=2)
 
 
@@ -35,7 +35,8 @@ def rollouts(monkeypatch):
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def model(request, tmp_path_factory):
-    return models.load(tiny.language_model(tmp_path_factory.mktemp("model"), request.param, **FAMILIES[request.param]))
+    save = tiny.shaped_model if request.param in tiny.SHAPES else tiny.language_model
+    return models.load(save(tmp_path_factory.mktemp("model"), request.param))
 
 
 def at_a_cards_pace(monkeypatch):
@@ -49,20 +50,22 @@ def promised(tokens):
 
 @torch.no_grad()
 def written_out(model, request, sampling, reply=lambda turns: None, is_stop=lambda turn: False):
-    """The turns of an episode, by the model's stock forward over the whole text for each token."""
+    """An episode's turns and log-probs, by the model's stock forward over the whole text for each token."""
     uniforms = np.random.default_rng([sampling.seed, request.index, request.sample]).random(sampling.max_tokens, "f")
-    added, turns = [], [[]]
+    added, turns, logprobs = [], [[]], []
     while len(added) < sampling.max_tokens:
         ids = torch.tensor([request.prompt + added])
-        sums = model.model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0, -1].softmax(0).cumsum(0)
+        logits = model.model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0, -1]
+        sums = logits.softmax(0).cumsum(0)
         added.append(int((sums <= uniforms[len(added)] * sums[-1]).sum()))
         turns[-1].append(added[-1])
+        logprobs.append(float(logits.log_softmax(0)[added[-1]]))
         if added[-1] in sampling.stop_ids or is_stop(turns[-1]):
             if (more := reply(turns)) is None:
                 break
             added += more
             turns.append([])
-    return [turn for turn in turns if turn]
+    return [turn for turn in turns if turn], logprobs
 
 
 @pytest.mark.parametrize(
@@ -152,15 +155,12 @@ def test_episodes_go_on_from_their_pages_as_if_written_out(model, rollouts, monk
     if way == "evicting":  # where every layer slides, the rows never outgrow this pool
         assert bool(rollouts[0].scheduler.evictions) == (0 in rollouts[0].cache.pages)
     for number, (request, turns) in enumerate(zip(requests, episodes, strict=True)):
-        wanted = written_out(model, request, sampling, lambda so_far, n=number: tool_output(n, so_far), is_stop)
+        wanted, logprobs = written_out(model, request, sampling, partial(tool_output, number), is_stop)
         assert [turn.tokens for turn in turns] == wanted
-        text = list(request.prompt)
-        for count, turn in enumerate(turns, 1):
-            plain = models.plain_logprobs(model.model, text + turn.tokens, len(text)).detach()
-            torch.testing.assert_close(torch.from_numpy(turn.logprobs), plain, atol=1e-4, rtol=1e-4)
-            text += turn.tokens + (tool_output(number, turns[:count]) or [])
+        np.testing.assert_allclose(np.concatenate([turn.logprobs for turn in turns]), logprobs, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("model", FAMILIES[:-1], indirect=True)  # under longrope, long and short rows decode apart
 def test_a_row_that_comes_back_runs_only_its_new_tokens_and_others_decode_meanwhile(model):
     slow, computed = Future(), []
 
@@ -170,7 +170,7 @@ def test_a_row_that_comes_back_runs_only_its_new_tokens_and_others_decode_meanwh
             slow.set_result([50] * 7)
 
     requests, turns = [Request(text, index) for index, text in enumerate(models.texts((40, 1)))], iter([slow])
-    first_token = written_out(model, requests[0], Sampling(1, ()))[0][0]
+    first_token = written_out(model, requests[0], Sampling(1, ()))[0][0][0]
     with model.model.get_input_embeddings().register_forward_hook(note):
         episodes = Decoder(model, Chunks(), tiny.CPU).converse(
             requests, Sampling(12, (first_token,)), lambda *_: next(turns, promised(None))

@@ -80,12 +80,40 @@ def test_cases_d_and_e_name_the_memory_that_is_short():
     assert plan(E, "--host_memory_gib 512 --actor_lora_dim 64").fits
 
 
-def test_a_model_that_caps_its_logits_is_planned_with_all_of_them(tmp_path):
-    def micro_batch(cap):
-        tiny.config("gemma2", vocab_size=256_000, final_logit_softcapping=cap).save_pretrained(tmp_path)
-        return plan(f"sft --model_name_or_path {tmp_path} --max_seq_len 256 --per_device_train_batch_size 64").chunks
+@pytest.mark.parametrize(
+    ("model", "per_token", "in_window", "per_row"),
+    [  # layers x KV heads x width of a head, for a key and a value in bf16
+        ("Qwen/Qwen3-8B", 36 * 8 * 128 * 4, 0, 0),
+        ("Qwen/Qwen3-30B-A3B", 48 * 4 * 128 * 4, 0, 0),
+        ("Qwen/Qwen3.5-9B", 8 * 4 * 256 * 4, 0, 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)),
+        ("google/gemma-3-12b-it", 8 * 8 * 256 * 4, 40 * 8 * 256 * 4, 0),
+        ("google/gemma-4-31B-it", 10 * 4 * 512 * 4, 50 * 16 * 256 * 4, 0),
+        ("google/gemma-4-12B-it", 8 * 1 * 512 * 4, 40 * 8 * 256 * 4, 0),
+        ("openai/gpt-oss-20b", 12 * 8 * 64 * 4, 12 * 8 * 64 * 4, 0),
+    ],
+)
+def test_the_cache_of_todays_models_is_planned_layer_by_layer(model, per_token, in_window, per_row):
+    found = plan(f"grpo --actor_model_name_or_path {model} --actor_lora_dim 8 --reward_function f.py:f --data_path d")
+    actor = found.estimator.main
+    assert (actor.kv - actor.sliding_kv, actor.sliding_kv, actor.row_states) == (per_token, in_window, per_row)
+    assert actor.packs and not actor.whole_logits and actor.trainable < 0.01 * actor.parameters
+    assert found.estimate.gpu["rollout"]["recurrent states"] >= found.chunks.rollout_rows * per_row
 
-    assert micro_batch(30.0).micro_batch_tokens < micro_batch(None).micro_batch_tokens == 16384
+
+def test_an_moe_in_4_bits_fits_a_24_gib_card():
+    line = "sft --model_name_or_path Qwen/Qwen3-30B-A3B --lora_dim 8 --only_optimize_lora --load_in_4bit"
+    found = plan(line, "--gpu_memory_gib 24")
+    assert found.fits and 29e9 / 2 < found.estimator.main.weight_bytes < 19e9
+
+
+def test_a_model_that_cannot_be_traced_is_planned_high_and_the_plan_says_so(tmp_path):
+    def planned(cap):
+        tiny.config("gemma2", attn_logit_softcapping=cap).save_pretrained(tmp_path / str(cap))
+        return plan(f"sft --model_name_or_path {tmp_path / str(cap)} --max_seq_len 256").estimator
+
+    untraced, traced = planned(50.0), planned(None)
+    assert untraced.main.kept_per_layer > traced.main.kept_per_layer
+    assert "could not trace the model" in " ".join(untraced.notes) and "trace" not in " ".join(traced.notes)
 
 
 def test_ten_times_the_sequences_stay_within_the_budget_and_explicit_sizes_win():
@@ -117,9 +145,8 @@ def test_the_plan_counts_a_prompts_pages_once_and_gives_up_pages_before_slots():
 
 def test_the_plan_counts_only_the_window_of_a_sliding_layer(tmp_path):
     def cache_gib(kinds):
-        tiny.config(
-            "qwen3", use_sliding_window=True, sliding_window=64, layer_types=kinds, max_position_embeddings=2**18
-        ).save_pretrained(tmp_path)
+        settings = {"use_sliding_window": True, "sliding_window": 64, "max_position_embeddings": 2**18}
+        tiny.shaped_config("qwen3", layer_types=kinds, **settings).save_pretrained(tmp_path)
         flags = "--reward_function f.py:f --max_answer_seq_len 200000 --max_prompt_seq_len 8 --skip_memory_check"
         return plan(f"rlhf --actor_model_name_or_path {tmp_path}", flags).estimate.gpu["rollout"]["KV cache"]
 

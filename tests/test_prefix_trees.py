@@ -68,7 +68,7 @@ def test_a_random_tree_computes_each_prefix_once_and_gives_the_plain_gradients(w
 
 def test_an_unregistered_family_takes_trees_too(tmp_path):
     texts = random_tree(random.Random(0), 8)
-    assert_like_plain_transformers(models.load(tiny.language_model(tmp_path, "qwen3")), texts, [1] * 8)
+    assert_like_plain_transformers(models.load(tiny.language_model(tmp_path, "olmo2")), texts, [1] * 8)
 
 
 def test_the_head_predicts_a_shared_token_once_and_a_changed_pack_forgets_its_tree():

@@ -165,8 +165,31 @@ def two_ranks(tmp_path_factory, store, flags_for, common):
     )
     cases["conventions"] = ("grpo", conventions.flags(folder) | {"per_device_generation_batch_size": 2})
     cases |= episodes(folder, ranks=2)
+    for name in TODAYS:
+        tiny.shaped_model(folder / f"{name}-start", name)
+        cases[name] = ("dpo", todays(folder, name, flags_for("dpo", 3, 0, 2)) | {"recompute_layers": 3})
     cases |= {name: (name.partition(" ")[0], flags) for name, flags in own_scripts(flags_for).items()}
     return folder, *launch(folder, cases)
+
+
+TODAYS = {
+    "qwen3_5": {},
+    "gemma4_text+shared_kv": {},
+    "gpt_oss": {},
+    "qwen3_moe": {"lora_dim": 4, "lora_module_name": "layers.,experts,mlp.gate.", "only_optimize_lora": True},
+}
+
+
+def todays(folder, name, flags):
+    return flags | TODAYS[name] | {"model_name_or_path": folder / f"{name}-start", "max_steps": 2}
+
+
+@pytest.mark.parametrize("name", TODAYS)
+def test_todays_families_learn_the_same_sharded_and_recomputed_as_on_one_rank(tmp_path, two_ranks, flags_for, name):
+    folder = two_ranks[0]
+    tiny.run("dpo", **todays(folder, name, flags_for("dpo", 0, 0, 1)), recompute_layers=0, output_dir=tmp_path)
+    assert tiny.metrics(folder / name, "grad_norm") == pytest.approx(tiny.metrics(tmp_path, "grad_norm"), rel=2e-3)
+    tiny.assert_same_training(tmp_path, folder / name, folder / f"{name}-start")
 
 
 def episodes(folder, ranks):

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from dschat.utils.memory.workload import Rollouts
+from dschat.utils.model.states import RECURRENT
 from dschat.utils.rollout import scheduler
 from dschat.utils.rollout.scheduler import SCRATCH, PagedRow, PageScheduler
 
@@ -27,6 +28,9 @@ class Memory:
     def read(self, row, text):
         """What the last token of `text` attends to, of the part that is cached."""
         for window, table in row.tables.items():
+            if window == RECURRENT:  # it has seen each cached token, once
+                assert len(text) == 1 or self.places[window, table[0]] == text[:-1]
+                continue
             for at in range(max(0, len(text) - window) if window else 0, len(text) - 1):
                 assert self.places[window, table[at // self.size], at % self.size] == text[: at + 1]
 
@@ -34,6 +38,9 @@ class Memory:
         if start:
             self.read(row, row.tokens[: start + 1])
         for window, table in writes.items():
+            if window == RECURRENT:
+                self.places[window, table[0]] = row.tokens[: row.cached]
+                continue
             for at in range(start, row.cached):
                 if (page := table[at // self.size]) != SCRATCH:
                     assert (window, page, at % self.size) not in self.places or self.pages.pools[window].users[
@@ -44,6 +51,9 @@ class Memory:
     def step(self, row, text):
         self.read(row, text)
         for window, table in row.tables.items():
+            if window == RECURRENT:
+                self.places[window, table[0]] = text
+                continue
             page = table[(len(text) - 1) // self.size]
             assert self.pages.pools[window].users[page] == 1
             self.places[window, page, (len(text) - 1) % self.size] = text
@@ -54,7 +64,7 @@ def play(seed, monkeypatch):
     monkeypatch.setattr(scheduler, "PAGE_TOKENS", size := draw.choice([1, 2, 4, 8]))
     prompts = [draw.choices([1, 2], [9, 1], k=draw.randint(1, 20)) for _ in range(draw.randint(1, 6))]
     rows = [PagedRow(list(own), len(own) + draw.randint(1, 30)) for own in prompts for _ in range(draw.randint(1, 4))]
-    windows = draw.choice([[0], [draw.randint(1, 12)], [0, draw.randint(1, 12)]])
+    windows = draw.choice([[0], [draw.randint(1, 12)], [0, draw.randint(1, 12)], [0, RECURRENT]])
     pages = PageScheduler(rows, slots := draw.randint(1, 8), draw.choice([0, 1, 60, 120]), windows)
     memory, ended, ahead = Memory(pages, size), [], draw.choice([0, 30])
     for _ in range(3000):

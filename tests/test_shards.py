@@ -14,12 +14,15 @@ def test_three_ranks_decode_as_one_with_adapters_tied_heads_cut_rows_and_a_rank_
     even = {"hidden_size": 24, "intermediate_size": 48, "vocab_size": 306, "tie_word_embeddings": False}
     for family, changes in {"llama": even, "starcoder2": {}, "opt": {}, "gpt2": {}}.items():
         tiny.language_model(tmp_path / family, family, edit=with_biases, num_hidden_layers=1, **changes)
+    recurrent = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    tiny.shaped_model(tmp_path / "qwen3_5", "qwen3_5_moe", **recurrent)
+    tiny.shaped_model(tmp_path / "granite", "granite", num_hidden_layers=1)
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--master_port={tiny.free_port()}"]
     result = tiny.shell(*launcher, "--nproc_per_node=3", "tests/shards_worker.py", tmp_path)
     assert result.returncode == 0, result.stderr[-5000:]
 
     results, released = tiny.fixture_json(tmp_path / "results.json"), tiny.fixture_json("release-0.1/answers.json")
     assert results["released"] == released and not results["warnings"]
-    assert results["staying"]["llama"] > 0.9 and len(results["staying"]) == 4
+    assert results["staying"]["llama"] > 0.9 and len(results["staying"]) == 6
     assert results["released, after a failed check"] == released
     assert "Decoding on the shards failed its check" in results["later warnings"][0]

@@ -1,5 +1,6 @@
 """Tiny real models and data, and a way to run a command in this process."""
 
+import copy
 import importlib
 import json
 import os
@@ -10,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from dschat.cli import COMMANDS
 
@@ -27,7 +28,7 @@ REGISTERED = {
     "gpt2": {},
 }
 UNREGISTERED = {
-    "qwen3": {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8},
+    "olmo2": {"intermediate_size": 64, "num_key_value_heads": 2},
     "bloom": {},
     "gemma2": {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8, "final_logit_softcapping": 2.0},
 }
@@ -36,6 +37,10 @@ WORDS = ["the", "cat", "is", "red", "and", "small", "tell", "me", "about", "lamp
 
 def fixture_json(name):
     return json.loads((FIXTURES / name).read_bytes())
+
+
+SHAPES = fixture_json("tiny-families.json")  # a name is its `model_type`, up to any +
+PLAIN_SHAPES = ("gemma2", "granitemoehybrid", "lfm2", "bloom", "falcon", "gpt_neo")
 
 
 def tokenizer(name="tiny-neox"):
@@ -57,6 +62,36 @@ def language_model(folder, family="gpt_neox", vocabulary="tiny-neox", dtype=torc
             edit(model)
     model.to(dtype).save_pretrained(folder)
     own.save_pretrained(folder)
+    return str(folder)
+
+
+def shaped_config(name, **changes):
+    """One of SHAPES, with its ids moved up to make room for our tokenizer's."""
+    settings = copy.deepcopy(SHAPES[name])
+    text = settings.get("text_config", settings)
+    text.update({key: text["vocab_size"] + 232 for key in text if key.startswith("vocab_size")} | changes)
+    settings.update({key: id + 232 for key, id in settings.items() if "_token_i" in key and id})
+    return AutoConfig.for_model(name.partition("+")[0], **settings)
+
+
+def published_class(name):
+    return AutoModelForImageTextToText if "text_config" in SHAPES[name] else AutoModelForCausalLM
+
+
+@torch.no_grad()
+def shaped_model(folder, name, **changes):
+    """Its norms and biases are off their defaults, which would hide a wrong use of them."""
+    torch.manual_seed(1)
+    model = published_class(name).from_config(shaped_config(name, **changes))
+    for parameter in model.parameters():
+        parameter += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1 or not parameter.any())
+    for layer in model.modules():
+        if hasattr(layer, "A_log"):  # or a state would forget nearly all at each token
+            layer.A_log -= 4
+        if getattr(layer, "scaling", None) == 1 and hasattr(layer, "q_norm"):
+            layer.q_norm.weight *= layer.head_dim**-0.5  # Gemma 4 leaves the scaling to its norms
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
     return str(folder)
 
 
@@ -119,6 +154,10 @@ def weights(folder):
     files = sorted(Path(folder).glob("*.safetensors"))
     assert files, f"no weights in {folder}"
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def save_weights(folder, tensors):
+    save_file({name: own.clone() for name, own in tensors.items()}, Path(folder, "model.safetensors"), {"format": "pt"})
 
 
 def assert_same_weights(first, second, tolerance=0.0):

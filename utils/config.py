@@ -118,6 +118,7 @@ class RunConfig(DataFlags):
     _lora = Topic.LORA
     only_optimize_lora: bool = flag(False, "Freeze embeddings, norms, biases and the language head too.", fixed=True)
     lora_alpha: float = flag(1.0, "Adapters are scaled by this over their rank.", above=0, fixed=True)
+    train_experts: bool = flag(False, "Under LoRA, train experts and routers in full. A resumed run keeps its own.")
     load_in_4bit: bool = flag(False, "Hold the frozen layers under LoRA in 4 bits (needs bitsandbytes).", fixed=True)
 
     _memory = Topic.MEMORY
@@ -230,3 +231,7 @@ class SupervisedConfig(RunConfig):
     gradient_checkpointing: bool = flag(
         False, "layers are recomputed where memory requires it; --recompute_layers forces it.", no_effect=True
     )
+
+    @property
+    def sequence_tokens(self) -> int:
+        return self.max_seq_len

@@ -27,6 +27,7 @@ class Tree:
     places: Tensor  # [the pack's tokens], where each of them is among the computed ones
     distinct_outputs: Tensor  # one output for each prediction of a token, which shared tokens would repeat
     output_places: Tensor  # [outputs], where each of them is among the distinct ones
+    parents: list[int]  # for each own end, the place of the token before it; -1 for none
 
     @staticmethod
     def of(sequences: Sequence[np.ndarray], reads: np.ndarray, device: torch.device) -> "Tree | None":
@@ -50,6 +51,7 @@ class Tree:
             places=on_device(places, device),
             distinct_outputs=on_device(distinct, device),
             output_places=on_device(repeated, device),
+            parents=[int(paths[index][starts[index] - 1]) if starts[index] else -1 for index in range(len(ends))],
         )
 
 

@@ -17,6 +17,8 @@ flash_library = torch.library.Library("aten", "IMPL")
 
 def compute(operation, args, kwargs):
     """16-bit products are summed in fp32, as on a card. Most CPUs are also very slow at them otherwise."""
+    if operation is torch.ops.aten.histc.default:  # only a card counts integers
+        return operation(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     if operation._overloadpacket.__name__ not in PRODUCTS or args[0].is_meta:
         return operation(*args, **kwargs)
     matrices, has_out_dtype = tensors_in(args), operation._overloadname == "dtype"
@@ -32,7 +34,7 @@ def compute(operation, args, kwargs):
 
 
 def _sequences(query, key, value, layout, dropout, seed, scale, window):
-    """For each: its queries and keys, [heads, tokens, dim] of q, k and v in fp32, its probabilities, and its dropout
+    """For each: its queries and keys, [heads, tokens, dim] of q, k and v in fp32, its scores, and its dropout
     factors. The causal mask is aligned at the bottom right."""
     generator, group = torch.Generator().manual_seed(int(seed[0])), query.shape[1] // key.shape[1]
     assert all(bounds.dtype == torch.int32 for bounds in layout[:2])
@@ -44,9 +46,9 @@ def _sequences(query, key, value, layout, dropout, seed, scale, window):
         k, v = k.repeat_interleave(group, 0), v.repeat_interleave(group, 0)
         age = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
         hidden = (age < 0) | (age > (keys if window is None or window < 0 else window))
-        probs = (q @ k.mT * scale).masked_fill(hidden, -torch.inf).softmax(2)
-        kept = (torch.rand(probs.shape, generator=generator) >= dropout) / (1 - dropout) if dropout else 1
-        yield rows, columns, q, k, v, probs, kept
+        scores = (q @ k.mT * scale).masked_fill(hidden, -torch.inf)
+        kept = (torch.rand(scores.shape, generator=generator) >= dropout) / (1 - dropout) if dropout else 1
+        yield rows, columns, q, k, v, scores, kept
 
 
 def flash_forward(query, key, value, *arguments, scale, **options):
@@ -56,25 +58,27 @@ def flash_forward(query, key, value, *arguments, scale, **options):
     assert options["window_size_right"] == 0 and query.shape[1] % key.shape[1] == 0
     seed, mixed = torch.randint(2**62, (2,)) if dropout else torch.zeros(2), query.new_empty(query.shape)
     window = options.get("window_size_left")
-    for rows, _, _, _, v, probs, kept in _sequences(query, key, value, layout, dropout, seed, scale, window):
-        mixed[rows] = (probs * kept @ v).transpose(0, 1)
-    return mixed, torch.zeros(query.shape[1], len(query)), seed, torch.empty(()), query.new_empty(0)
+    log_sums = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
+    for rows, _, _, _, v, scores, kept in _sequences(query, key, value, layout, dropout, seed, scale, window):
+        mixed[rows], log_sums[:, rows] = (scores.softmax(2) * kept @ v).transpose(0, 1), scores.logsumexp(2)
+    return mixed, log_sums, seed, torch.empty(()), query.new_empty(0)
 
 
 def flash_backward(by_mixed, query, key, value, *saved, scale, **options):
-    _, _, *layout, dropout, _, seed, _ = saved
+    """Like the real one, it trusts the output and the sums that it is given."""
+    mixed, log_sums, *layout, dropout, _, seed, _ = saved
     gradients, window = [t.new_empty(t.shape) for t in (query, key, value)], options.get("window_size_left")
-    for rows, columns, q, k, v, probs, kept in _sequences(query, key, value, layout, dropout, seed, scale, window):
-        by_output = by_mixed[rows].float().transpose(0, 1)
+    for rows, columns, q, k, v, scores, kept in _sequences(query, key, value, layout, dropout, seed, scale, window):
+        probs, by_output = (scores - log_sums[:, rows, None]).exp(), by_mixed[rows].float().transpose(0, 1)
         by_probs = by_output @ v.mT * kept
-        by_scores = probs * (by_probs - (by_probs * probs).sum(2, keepdim=True)) * scale
+        by_scores = probs * (by_probs - (by_output * mixed[rows].transpose(0, 1)).sum(2, keepdim=True)) * scale
         parts = by_scores @ k, by_scores.mT @ q, (probs * kept).mT @ by_output
         for gradient, span, part in zip(gradients, (rows, columns, columns), parts, strict=True):
             gradient[span] = part.unflatten(0, (gradient.shape[1], -1)).sum(1).transpose(0, 1)
     return tuple(gradients)
 
 
-def decode_attention(query, key, value, keys, values, position, scale, window=0, splits=None, table=None):
+def decode_attention(query, key, value, keys, values, position, scale, window=0, splits=None, table=None, sinks=None):
     assert keys.is_contiguous() and values.is_contiguous() and all(t.stride(2) == 1 for t in (query, key, value))
     card.counts["decode kernel"] += 1
     rows, page_tokens = torch.arange(len(query), device=query.device), keys.shape[2]
@@ -88,7 +92,23 @@ def decode_attention(query, key, value, keys, values, position, scale, window=0,
     hidden = ((age < 0) | (age >= (window or len(slots))))[:, None, None]
     keys, values = (cache.float().masked_fill(hidden.mT, 0) for cache in (keys, values))  # the kernel never reads them
     scores = query.float().unflatten(1, (keys.shape[1], -1)) @ keys.mT * scale
-    return (scores.masked_fill(hidden, -torch.inf).softmax(3) @ values).flatten(1, 2).to(query.dtype)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    share = 1 if sinks is None else (scores.logsumexp(3) - sinks.view(keys.shape[1], -1)).sigmoid()[..., None]
+    return (scores.softmax(3) @ values * share).flatten(1, 2).to(query.dtype)
+
+
+def delta_step(query, key, value, log_decay, rate, states, page, position):
+    assert states.is_contiguous() and states.dtype == torch.float32 and position.is_contiguous()
+    assert all(t.stride(2) == 1 for t in (query, key, value))
+    card.counts["delta kernel"] += 1
+    group = value.shape[1] // key.shape[1]
+    q, k = (
+        torch.nn.functional.normalize(t.float(), dim=2).repeat_interleave(group, 1)[..., None] for t in (query, key)
+    )
+    state = states[page].masked_fill((position == 0)[:, None, None, None], 0) * log_decay.exp()[..., None, None]
+    state = state + k * ((value - (state * k).sum(2)) * rate[..., None])[:, :, None]
+    states[page] = state
+    return ((state * q).sum(2) * key.shape[2] ** -0.5).to(value.dtype)
 
 
 def turn(query, key, cos, sin, direction):
@@ -127,3 +147,4 @@ def install():
         return _interpret_as_launches()
     importlib.import_module("dschat.utils.model.kernels.decode_kernel").decode_attention = decode_attention
     importlib.import_module("dschat.utils.model.kernels.rotary_kernel").turn = turn
+    importlib.import_module("dschat.utils.model.kernels.delta_kernel").delta_step = delta_step

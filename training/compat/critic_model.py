@@ -11,6 +11,7 @@ from dschat.step2_reward_model.main import compared_positions, pair_loss
 from dschat.utils.config import EOT_TOKEN
 from dschat.utils.data.tokenizing import common_prefix
 from dschat.utils.engine.frozen import Frozen
+from dschat.utils.model.families import text_config
 from dschat.utils.model.files.tokenizer import Tokenizer, decode, encode
 from dschat.utils.model.packed import ValueModel
 from dschat.utils.packing import Pack
@@ -22,7 +23,7 @@ def _real_tokens(input_ids: Tensor, attention_mask: Tensor) -> list[list[int]]:
 
 def _scored_part(model: Any, text: list[int]) -> list[int]:
     """Without a closing EOS, or the literal that scripts close a text with, unless the model was trained on that."""
-    eos = getattr(model, "eos_token_id", model.model.config.eos_token_id)
+    eos = getattr(model, "eos_token_id", text_config(model.model.config).eos_token_id)
     if len(text) > 1 and text[-1] in (eos if isinstance(eos, list) else [eos]):
         return text[:-1]
     if hasattr(model, "tokenizer") and model.spec.source.record.get("closing_text") == "":

@@ -21,7 +21,7 @@ Model = TypeVar("Model")
 def convert_linear_layer_to_lora(
     model: Model, part_module_name: str, lora_dim: int = 0, lora_scaling: float = 1, lora_droppout: float = 0
 ) -> Model:
-    """`part_module_name` is read as --lora_module_name is. Only the adapted matrices freeze."""
+    """The name is read as --lora_module_name is. Only the adapted matrices, experts and routers freeze."""
     if lora_dim < 1:
         raise UserError(f"convert_linear_layer_to_lora needs a lora_dim of at least 1, not {lora_dim}.")
     packed = packed_view(model)
@@ -29,8 +29,10 @@ def convert_linear_layer_to_lora(
     lora.add_fresh_adapters(packed, Tuning("", lora_dim=lora_dim, lora_scope=part_module_name, lora_alpha=lora_scaling))
     for parameter in trained:  # peft has frozen them all
         parameter.requires_grad_()
+    for parameter in lora.routed_weights(packed):
+        parameter.requires_grad_(False)
     for name, layer in lora.lora_layers(packed).items():
-        weight = layer.get_base_layer().weight.requires_grad_(False)
+        weight = lora.adapted_weight(layer).requires_grad_(False)
         if name not in earlier:
             layer.lora_dropout[lora.ADAPTER] = nn.Dropout(lora_droppout).train(layer.base_layer.training)
             layer.lora_A.to(weight.dtype), layer.lora_B.to(weight.dtype)
@@ -82,10 +84,10 @@ def convert_lora_to_linear_layer(model: Model) -> Model:
     backbone = packed_view(model).model
     if layers := lora.lora_layers(backbone):
         backbone.get_input_embeddings().register_forward_pre_hook(_warn_if_training)
-    for name, layer in layers.items():
-        base = layer.get_base_layer()
+    for name, layer in reversed(layers.items()):
+        weight = lora.adapted_weight(layer)
         down, up = (zero.whole(side[lora.ADAPTER].weight) for side in (layer.lora_A, layer.lora_B))
-        with zero.gathered([base.weight], modify=True):
-            base.weight.data += lora.weight_update(layer, down, up, slice(None))
-        backbone.set_submodule(name, base)
+        with zero.gathered([weight], modify=True):
+            weight.data += lora.weight_update(layer, down, up, slice(None))
+        backbone.set_submodule(name, layer.get_base_layer())
     return model

@@ -1,12 +1,13 @@
 """DeepSpeed-Chat's model helpers, for scripts that import them. Nothing in dschat uses this module."""
 
+from functools import partial
 from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from dschat.compat.critic_model import CriticModel as CriticModel
 from dschat.utils.engine import zero
@@ -16,6 +17,7 @@ from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.files.tokenizer import Tokenizer, vocabulary_size
 from dschat.utils.model.logprobs import keep_logits_in_float32
 from dschat.utils.model.packed import PackedModel, ValueModel
+from dschat.utils.model.recomputing import recomputed
 from dschat.utils.model.reward_reader import RewardReader
 from dschat.utils.model.spec import Head, ModelSpec, Tuning
 
@@ -39,14 +41,21 @@ def _load(
     return load_mapped(spec, torch.float32, CPU)
 
 
+def _recomputed_call(call: partial[Any], *args: Any) -> Any:
+    return recomputed(partial(call.func, *call.args), args, call.keywords, is_sharded=True)
+
+
 def _enable_reentrant_checkpoints(self: Any, gradient_checkpointing_kwargs: Any = None) -> None:
     type(self).gradient_checkpointing_enable(self, gradient_checkpointing_kwargs or {"use_reentrant": True})
+    for layer in self.modules() if not gradient_checkpointing_kwargs else ():
+        if isinstance(layer, GradientCheckpointingLayer):  # its own would drop the gradients of keyword arguments
+            layer._gradient_checkpointing_func = _recomputed_call
 
 
 def _place(model: nn.Module, backbone: PreTrainedModel, ds_config: Any) -> None:
     """A ZeRO-3 configuration with its batch size set is about to be used, and the model may not fit on one card."""
     settings = ds_config.get("zero_optimization", {}) if isinstance(ds_config, dict) else {}
-    if settings.get("stage") == 3:  # see `PackedModel._recomputed`
+    if settings.get("stage") == 3:  # see `recomputed`
         vars(backbone)["gradient_checkpointing_enable"] = MethodType(_enable_reentrant_checkpoints, backbone)
     if settings.get("stage") != 3 or "train_batch_size" not in ds_config or not torch.distributed.is_initialized():
         return place(model, torch.float32, CPU)

@@ -10,7 +10,7 @@ from dschat.utils.model.packed import LanguageModel
 from dschat.utils.packing import Chunks, Tokens
 from dschat.utils.rollout.episodes import Episode
 from dschat.utils.rollout.looks import Agree, Rollout
-from dschat.utils.rollout.paged_cache import PagedCache, attend_pages, attention_layers
+from dschat.utils.rollout.paged_cache import PagedCache, attend_pages, states_of
 from dschat.utils.rollout.sampler import Answer, Request, Sampling
 from dschat.utils.rollout.scheduler import PAGE_TOKENS, PagedRow, Prefill
 from dschat.utils.rollout.slots import FEWEST_GRAPH_SLOTS, MIN_STEPS_WORTH_CAPTURE, MOST_STEPS
@@ -29,7 +29,7 @@ class KVCache:
 
     def __init__(self, model: LanguageModel, rows: int, capacity: int) -> None:
         self.model, self.rows, self.capacity = model, rows, capacity
-        self._cache = PagedCache(model, attention_layers(model, model.device), capacity, model.device)
+        self._cache = PagedCache(model, states_of(model, model.device), capacity, model.device)
         self._table = torch.arange(1, rows + 1, dtype=torch.int32, device=model.device)[:, None]
         for window in self._cache.pages:
             self._cache.grow(window, rows)
@@ -59,7 +59,7 @@ class Wave:
     ) -> None:
         self.model, self.requests, self.sampling, self.device = model, requests, sampling, device
         self._episodes = [Episode(request, sampling) for request in requests]
-        cache = PagedCache(model, attention_layers(model, device), PAGE_TOKENS, device)
+        cache = PagedCache(model, states_of(model, device), PAGE_TOKENS, device)
         self._rollout = Rollout(cache, self._episodes, sampling, Chunks(rollout_rows=len(requests)))
 
     def prefill(self, chunk_tokens: int, agree: Agree) -> None:

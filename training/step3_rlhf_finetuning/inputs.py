@@ -10,6 +10,7 @@ from dschat.utils.data.tokenizing import Purpose, RowEncoder
 from dschat.utils.data.tool_turns import ToolTurns
 from dschat.utils.errors import UserError
 from dschat.utils.memory.workload import Rollouts, Workload
+from dschat.utils.model.families import text_config
 from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.files.tokenizer import (
     NoTokenizer,
@@ -113,7 +114,7 @@ class Inputs:
     def _shares_tokens(self, reader: RewardReader) -> bool:
         if self.tokenizer is not None and reader.tokenizer is not None:
             return same_tokens(self.tokenizer, reader.tokenizer)
-        actor, reward = self.actor.config, reader.source.config
+        actor, reward = text_config(self.actor.config), text_config(reader.source.config)
         same = (actor.model_type, actor.vocab_size) == (reward.model_type, reward.vocab_size)
         how = "equal, as family and vocabulary size agree" if same else "different, as family or vocabulary size differ"
         self.notes = (f"With no tokenizer files, the two tokenizers are taken as {how}.",)

@@ -11,6 +11,7 @@ from dschat.utils.data.conversation import Conversation, message
 from dschat.utils.data.format import Format
 from dschat.utils.errors import UserError
 from dschat.utils.model import lora
+from dschat.utils.model.families import text_config
 from dschat.utils.model.files.saving import ModelWriter
 
 
@@ -25,6 +26,7 @@ class ClassifierWriter(ModelWriter):
         lora.remove_adapters(self.model, merge=True)
         self.tokenizer.pad_token = self.tokenizer.eos_token or self.tokenizer.pad_token
         config.num_labels, config.pad_token_id = 1, self.tokenizer.pad_token_id
+        text_config(config).pad_token_id = config.pad_token_id
         config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)].__name__]
         if isinstance(self.tokenizer.chat_template, str):
             self.tokenizer.chat_template = self._ending_at_the_answer(self.tokenizer.chat_template)

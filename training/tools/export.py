@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dschat.recipes import RECIPES
 from dschat.tools.classifier import ClassifierWriter
 from dschat.utils.command_line import Parser
+from dschat.utils.engine.pieces import stored_name
 from dschat.utils.errors import UserError
 from dschat.utils.model.files.loading import load_mapped
 from dschat.utils.model.files.saving import Fetch, ModelWriter
@@ -22,7 +23,7 @@ from dschat.utils.model.files.tokenizer import find_tokenizer
 from dschat.utils.model.files.weight_files import write_one_file
 from dschat.utils.model.lora import is_adapter
 from dschat.utils.model.reward_reader import RewardReader
-from dschat.utils.runtime.checkpoints import MANIFEST, Checkpoint, newest_whole
+from dschat.utils.runtime.checkpoints import MANIFEST, Checkpoint, newest_whole, stored_flags
 from dschat.utils.runtime.output_folder import refuse_input_folders
 
 MOVABLE = (
@@ -48,7 +49,7 @@ def find_checkpoint(folder: Path) -> Checkpoint:
 def _fetching(model: nn.Module, trained: Mapping[str, Tensor]) -> Fetch:
     """Adapters are loaded now, since they may be merged in place. Any other weight is read when it is written."""
     names: dict[Tensor, str] = {
-        parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad
+        parameter: stored_name(name, trained) for name, parameter in model.named_parameters() if parameter.requires_grad
     }
     for parameter, name in names.items():
         if is_adapter(name):
@@ -63,7 +64,7 @@ def export(
     identity = checkpoint.manifest["identity"]
     config_class, inputs_class = RECIPES[identity["command"]]
     config = config_class.from_args(
-        SimpleNamespace(**checkpoint.manifest["flags"] | moved), trust_remote_code=trust_remote_code
+        SimpleNamespace(**stored_flags(checkpoint.manifest) | moved), trust_remote_code=trust_remote_code
     )
     inputs, dtype = inputs_class(config), getattr(torch, identity["--dtype"].removeprefix("torch."))
     workload = inputs.workload(config)

@@ -13,9 +13,10 @@ from dschat.utils.engine.trained import Trained
 from dschat.utils.job import ranks, watchdog
 from dschat.utils.model.checks import check_training_paths, short_copy
 from dschat.utils.model.compiling import compile_layers
+from dschat.utils.model.experts import quantize_experts
 from dschat.utils.model.families import family_of
 from dschat.utils.model.files.loading import load_mapped, place, reference_of
-from dschat.utils.model.lora import adapters_off
+from dschat.utils.model.lora import adapters_off, routed_weights
 from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel, has_dropout
 from dschat.utils.model.spec import ModelSpec
 from dschat.utils.packing import Chunks
@@ -46,6 +47,11 @@ class Builder:
         model = load_mapped(spec, self.dtype, ranks.device())
         if not isinstance(model, Classifier):
             self._choose_paths(model, spec, with_dropout, sampling)
+        if spec.four_bit_experts and model.paths.own_experts:
+            quantize_experts(model, self.dtype, ranks.device())
+        if spec.four_bit and any(own.ndim == 3 for own in routed_weights(model)):
+            cause = "dschat does not run them itself" if spec.four_bit_experts else "of --train_experts"
+            log.warn(f"--load_in_4bit leaves the {spec.role}'s experts as they are, because {cause}.")
         if spec.zero_stage == 3:
             zero.shard(model, self.dtype, spec.offload)
         else:
@@ -55,6 +61,9 @@ class Builder:
     def _choose_paths(self, model: PackedModel, spec: ModelSpec, with_dropout: bool, sampling: Sampling | None) -> None:
         short = short_copy(model, self.dtype, ranks.device())
         short.paths = check_training_paths(short, spec.role, with_dropout)
+        if 0 < model.rope_switch < getattr(self.config, "sequence_tokens", 0):  # which the plan expects
+            log.say(f"Past {model.rope_switch} tokens, the {spec.role}'s rope changes, so sequences share no tokens.")
+            short.paths = replace(short.paths, prefix_trees=False)
         line = f"The {spec.role} is {family_of(model.model).name}. Batches: {PACKINGS[short.paths.packing]}."
         if sampling and isinstance(short, LanguageModel):
             decoding = check_decoding(short, sampling, with_graphs=self.chunks.gather_actor)

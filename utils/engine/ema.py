@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dschat.utils.engine import deepspeed_internals as internals
 from dschat.utils.engine import zero
-from dschat.utils.engine.pieces import Piece, Pieces
+from dschat.utils.engine.pieces import Piece, Pieces, stored_name
 from dschat.utils.engine.trained import Trained
 from dschat.utils.job import ranks
 
@@ -36,7 +36,7 @@ class WeightAverage:
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         for name, part in self.parts.items():
-            part.copy_(zero.own_part(self.parameters[name], weights[name]))
+            part.copy_(zero.own_part(self.parameters[name], weights[stored_name(name, weights)]))
 
     def pieces(self) -> Iterator[tuple[str, Piece]]:
         for name, part in self.parts.items():

@@ -25,7 +25,8 @@ from dschat.utils.model.attention import Attend, Heads
 from dschat.utils.model.logprobs import head_logits
 from dschat.utils.model.lora import is_adapter
 from dschat.utils.model.packed import LanguageModel
-from dschat.utils.model.probes import failure_of, require_close_logits
+from dschat.utils.model.probes import failure_of, require_close_logits, steady_routing
+from dschat.utils.model.recurrence.hooks import Deltas, Recur
 from dschat.utils.overriding import overridden
 from dschat.utils.packing import Pack, on_device
 
@@ -57,6 +58,19 @@ def _exchanged(for_each: Tensor) -> Tensor:
 
 def _own(everyone: Tensor) -> Tensor:
     return everyone.chunk(ranks.count())[ranks.rank()]
+
+
+class _OwnRows:
+    """A rank holds the recurrent states of its own rows alone."""
+
+    def __init__(self, recur: Recur) -> None:
+        self.recur = recur
+
+    def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        return _from_all(self.recur.convolve(_own(inputs), weight))
+
+    def delta_rule(self, deltas: Deltas) -> Tensor:
+        return _from_all(self.recur.delta_rule(Deltas(*map(_own, deltas))))
 
 
 class ShardedMatrix:
@@ -118,16 +132,17 @@ class OnShards:
     def stepping(self) -> AbstractContextManager[None]:
         return overridden(self, _is_stepping=True, _input=None)
 
-    def _run_backbone(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def _run_backbone(self, ids: Tensor, positions: Tensor, attend: Attend, recur: Recur | None = None) -> Tensor:
         if not self._is_stepping:
-            return LanguageModel.run_backbone(self.model, ids, positions, attend)
+            return LanguageModel.run_backbone(self.model, ids, positions, attend, recur)
 
         def attend_own(heads: Heads) -> Tensor:
             return _from_all(
                 attend(replace(heads, query=_own(heads.query), key=_own(heads.key), value=_own(heads.value)))
             )
 
-        return _own(LanguageModel.run_backbone(self.model, _from_all(ids), _from_all(positions), attend_own))
+        everyone = _from_all(ids), _from_all(positions)
+        return _own(LanguageModel.run_backbone(self.model, *everyone, attend_own, recur and _OwnRows(recur)))
 
     def _multiply(self, layers: list[nn.Linear], input: Tensor) -> dict[nn.Linear, Tensor]:
         rows, matrices = input.reshape(-1, input.shape[-1]), [self._matrices[layer.weight] for layer in layers]
@@ -157,7 +172,8 @@ class OnShards:
     def _logits(self, hidden: Tensor) -> Tensor:
         """Logits are wide, so each rank gets only those of its own rows."""
         matrix = self._matrices[self.model.head.weight]
-        return matrix.joined(_exchanged(matrix.part(_from_all(hidden), head_logits)), hidden, self.model.head.bias)
+        parts = _exchanged(matrix.part(_from_all(hidden), head_logits))
+        return self.model.scaled_and_capped(matrix.joined(parts, hidden, self.model.head.bias))
 
     @contextmanager
     def ready(self) -> Iterator[None]:
@@ -191,7 +207,9 @@ class OnShards:
                 found = [logits(), logits()]  # the first time finds the groups
             require_close_logits(torch.stack(found), torch.stack([wanted, wanted]), model.model.dtype)
 
-        wanted = logits()
-        if reason := next(filter(None, ranks.gather(failure_of(check))), None):
+        with steady_routing(model):
+            wanted = logits()
+            reason = next(filter(None, ranks.gather(failure_of(check))), None)
+        if reason:
             log.warn(f"Decoding on the shards failed its check ({reason}); each token gathers the layers instead.")
         return not reason

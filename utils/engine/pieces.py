@@ -1,11 +1,18 @@
 """A model's training state as pieces of whole tensors, so that it can go on under any sharding."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+
+from dschat.utils.model.families import as_text_model
+
+
+def stored_name(name: str, stored: Container[str]) -> str:
+    """Release 0.1 trained some image-text models as their text model alone, and stored that one's names."""
+    return name if name in stored else as_text_model(name)
 
 
 class Piece(NamedTuple):

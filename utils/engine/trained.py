@@ -12,7 +12,7 @@ from dschat.utils import log
 from dschat.utils.config import RunConfig
 from dschat.utils.engine import deepspeed_internals as internals
 from dschat.utils.engine import optimizers, zero
-from dschat.utils.engine.pieces import Piece, Pieces
+from dschat.utils.engine.pieces import Piece, Pieces, stored_name
 from dschat.utils.job import ranks, rescue, watchdog
 from dschat.utils.model.packed import has_dropout
 from dschat.utils.model.spec import ModelSpec, Tuning
@@ -126,7 +126,7 @@ class Trained:
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         for name, parameter in self.parameters.items():
             with torch.no_grad(), zero.gathered([parameter], modify=True):
-                parameter.copy_(weights[name])
+                parameter.copy_(weights[stored_name(name, weights)])
         for name, buffer in self._own_buffers():
             buffer.copy_(weights[name])
 
@@ -157,9 +157,10 @@ class Trained:
         }
 
     def load_pieces(self, stored: Pieces, counters: dict[str, Any]) -> None:
-        self.load_weights(stored.below("weights"))
+        self.load_weights(weights := stored.below("weights"))
         self.optimizer.state.clear()
         for name, _, own in self._fragments():
+            name = stored_name(name, weights)
             stored.read_into(own.of(own.master), f"weights/{name}", own.start)
             if f"step/{name}" in stored:
                 adam = self._adam_state(own.master, int(stored[f"step/{name}"]))

@@ -24,6 +24,7 @@ from dschat.utils.model.files.loading import place_buffers, place_tensor
 from dschat.utils.model.files.saving import ModelWriter
 from dschat.utils.model.files.tokenizer import Tokenizer
 from dschat.utils.model.packed import LanguageModel, PackedModel
+from dschat.utils.model.parameter_adapters import AdaptedParameter
 
 BUCKET_ELEMENTS = 50_000_000
 GROUP_ELEMENTS = 100_000_000  # per rank; an optimizer step makes an fp32 copy of one group's gradients at a time
@@ -140,6 +141,16 @@ def shard(model: nn.Module, dtype: torch.dtype, offload: bool) -> None:
     if isinstance(model, LanguageModel):  # it reads the head's weights without calling the head
         for parameter in model.head.parameters():
             library().zero.register_external_parameter(model, parameter)
+    for module in model.modules():
+        for name, child in module.named_children():
+            if isinstance(child, nn.Conv1d):  # and so does a recurrent layer with its convolution
+                for parameter in child.parameters():
+                    library().zero.register_external_parameter(module, parameter)
+            # Gathered as one: such an adapter calls none of its parts, and ranks may call different experts of a list.
+            if isinstance(child, AdaptedParameter):
+                library().utils.set_z3_leaf_module(child, True)
+            elif name == "experts" and isinstance(child, nn.ModuleList | nn.ModuleDict):
+                library().utils.set_z3_leaf_module(module, True)
 
 
 def gathered(parameters: list[nn.Parameter], modify: bool = False) -> AbstractContextManager[Any]:

@@ -14,10 +14,11 @@ from dschat.utils.model import fusing
 from dschat.utils.model.files import weight_files
 from dschat.utils.model.logprobs import slice_tokens
 from dschat.utils.model.lora import is_adapter
+from dschat.utils.model.recurrence.strands import WORKING_BYTES
 from dschat.utils.model.spec import ModelSpec
 from dschat.utils.packing import Chunks
 from dschat.utils.rollout.looks import GROWTH
-from dschat.utils.rollout.scheduler import PAGE_TOKENS
+from dschat.utils.rollout.scheduler import PAGE_TOKENS, states_for
 
 LOAD, ROLLOUT, SCORING, TRAINING, STEP, SAVE = PHASES = (
     "load",
@@ -28,8 +29,9 @@ LOAD, ROLLOUT, SCORING, TRAINING, STEP, SAVE = PHASES = (
     "save",
 )
 PARTS = (
-    "weights", "gradients", "optimizer", "reference", "teacher", "reward", "critic", "EMA", "KV cache",
-    "activations", "fuse state", "graph pool", "communication buffers", "pinning", "already in use", "overhead",
+    "weights", "gradients", "optimizer", "reference", "teacher", "reward", "critic", "EMA", "towers", "KV cache",
+    "recurrent states", "activations", "fuse state", "graph pool", "communication buffers", "conversion", "pinning",
+    "already in use", "overhead",
 )  # fmt: skip
 PROCESS_BYTES = {False: 0.62 * GIB, True: 3.0 * GIB}  # Python and its libraries, by whether CUDA's are among them
 PhaseBytes = dict[str, Counter[str]]  # bytes by phase, then part
@@ -65,6 +67,15 @@ class Estimator:
     def _footprint(self, spec: ModelSpec) -> Footprint:
         with_dropout = bool(spec.dropout) or (spec.dropout is None and not self.workload.rollouts)
         return footprint(spec, self.dtype, self.workload.sequence_tokens, with_dropout, self.machine.has_cuda)
+
+    @property
+    def notes(self) -> list[str]:
+        """What had to be assumed."""
+        untraced = [role for role, model in self.prints.items() if not model.is_traced]
+        guesses = [
+            f"The plan could not trace the {role}, so its activations and cache are high guesses." for role in untraced
+        ]
+        return [*self.workload.notes, *guesses]
 
     def computed_tokens(self, items: int) -> int:
         """In training, at the longest."""
@@ -197,6 +208,9 @@ class Estimator:
         rows = min(tokens, slice_tokens(model.vocabulary, self.machine.has_cuda))
         return widened + rows * model.vocabulary * (12 + self.size * (self.size < 4))
 
+    def _working_bytes(self, model: Footprint, tokens: float) -> float:
+        return tokens * model.working + min(tokens * model.scan_per_token, WORKING_BYTES[self.machine.has_cuda])
+
     def _tree_bytes(self, model: Footprint, tokens: int, chunks: Chunks) -> int:
         """Its gathered keys. Any rows may turn out to share a system prompt, so every plan leaves room for this."""
         return min(chunks.keys_per_token * tokens, self.workload.update_tokens) * model.gathered_key * model.packs
@@ -221,14 +235,18 @@ class Estimator:
                 "activations", tokens * kept - overlaps * min(tokens * kept / 2, model.trainable * self.size), TRAINING
             )
             gathered = self._tree_bytes(model, tokens, chunks) * model.trains_on_trees
-            backward = max(tokens * model.working, gathered) + tokens * layer * (recomputed == model.layers)
+            backward = max(self._working_bytes(model, tokens), gathered) + tokens * layer * (recomputed == model.layers)
             head = self._head_bytes(model, tokens if model.whole_logits else read)
             transients += [head + model.trainable_head * self.size, backward]
         self._add("activations", max(transients, default=0), TRAINING)
 
         scored = min(max(chunks.scoring_tokens, load.item_tokens), load.update_tokens)
         forward = max(
-            max(scored * model.working, self._tree_bytes(model, scored, chunks), self._head_bytes(model, scored))
+            max(
+                self._working_bytes(model, scored),
+                self._tree_bytes(model, scored, chunks),
+                self._head_bytes(model, scored),
+            )
             for model in self.prints.values()
         )
         self._add("activations", forward, SCORING)
@@ -256,11 +274,13 @@ class Estimator:
         tokens = in_window = chunks.cache_tokens or slots * length
         if actor.packs:
             in_window = min(tokens, int(GROWTH * (slots * (actor.window + 3 * PAGE_TOKENS) + chunks.prefill_tokens)))
-        per_layer, full_layers = actor.kv / actor.layers, actor.layers - actor.sliding_layers
-        self._add("KV cache", per_layer * (full_layers * tokens + actor.sliding_layers * in_window), ROLLOUT)
-        # torch's attention gathers a layer's pages row by row; with the kernel, a tensor is only copied as it grows.
+        self._add("KV cache", (actor.kv - actor.sliding_kv) * tokens + actor.sliding_kv * in_window, ROLLOUT)
+        # torch gathers a layer's pages and states row by row; with the kernels, a tensor is only copied as it grows.
         has_kernel = self.machine.has_cuda and self.size < 4
-        self._add("KV cache", per_layer * (tokens / 2 if has_kernel else slots * length) * actor.packs, ROLLOUT)
+        self._add("KV cache", actor.widest_kv * (tokens / 2 if has_kernel else slots * length), ROLLOUT)
+        assert self.workload.rollouts is not None
+        rows = min(states_for(slots), self.workload.rollouts.rows)
+        self._add("recurrent states", (rows + 1) * actor.row_states + 2 * rows * actor.widest_state, ROLLOUT)
 
     def _rollout(self, chunks: Chunks) -> None:
         load, actor, spec = self.workload, self.main, self.workload.main
@@ -271,9 +291,12 @@ class Estimator:
             prefill = min(load.rollouts.rows * load.sequence_tokens, max(chunks.prefill_tokens, load.sequence_tokens))
         self._cache(chunks, rows)
         everyones = rows * self.machine.ranks * chunks.on_shards
-        self._add("activations", max(max(prefill, everyones) * actor.working, rows * actor.vocabulary * 24), ROLLOUT)
+        working = self._working_bytes(actor, max(prefill, everyones))
+        self._add("activations", max(working, rows * actor.vocabulary * 24), ROLLOUT)
         if self.machine.has_cuda and actor.packs and chunks.gather_actor:  # it is never given back
-            self._add("graph pool", rows * (actor.working + actor.vocabulary * 24), *self.phases[1:])
+            self._add(
+                "graph pool", rows * (actor.working + actor.all_experts_row + actor.vocabulary * 24), *self.phases[1:]
+            )
         if spec.zero_stage == 3:
             gathered = actor.weight_bytes if chunks.gather_actor else self._gathered_bytes(actor)
             if chunks.on_shards:
@@ -286,9 +309,11 @@ class Estimator:
 
     def _loading_and_saving(self) -> None:
         """Mapped weight files are left out: the system drops their pages when RAM is short."""
-        check = (2 * self.main.layer_parameters + 2 * self.main.largest_tensor) * self.size
+        check = (self.main.checked_layers * self.main.layer_parameters + 2 * self.main.largest_tensor) * self.size
         self._add("overhead", min(check, self.main.weight_bytes), LOAD)
         self._add("overhead", 2 * self.main.largest_tensor * self.size, SAVE)
+        self._add("towers", sum(model.aside_bytes for model in self.prints.values()), on_host=True)
+        self._add("conversion", max(model.converted_bytes for model in self.prints.values()), LOAD, on_host=True)
         # peft draws fresh adapters in fp32 on the host, whole on every rank.
         self._add("overhead", self.main.adapters * 4, LOAD, on_host=True)
 

@@ -77,7 +77,7 @@ class Plan:
             "parameters": self.estimator.main.parameters,
             "effective_batch": self.estimator.workload.items * self.machine.ranks,
             "advice": list(self.advice),
-            "notes": list(self.estimator.workload.notes),
+            "notes": self.estimator.notes,
             "chunks": asdict(self.chunks),
             "disk_gib": {"models": models / GIB, "checkpoint": checkpoint / GIB},
             **tables,

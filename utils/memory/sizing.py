@@ -64,7 +64,7 @@ def describe_plan(plan: Plan) -> str:
     ]
     rollouts = list(_rollout_lines(plan, workload.rollouts)) if workload.rollouts else []
     if not plan.estimator.trained:
-        return "\n".join([*lines, *rollouts, *workload.notes])
+        return "\n".join([*lines, *rollouts, *plan.estimator.notes])
     lines += [
         f"Trainable parameters: {main.trainable:,} of the {workload.main.role}'s {main.parameters:,}.",
         f"Effective batch: {workload.items * plan.machine.ranks} {unit} per update, on {plan.machine.ranks} rank(s).",
@@ -72,7 +72,7 @@ def describe_plan(plan: Plan) -> str:
         *rollouts,
         f"Disk: {models / GIB:.2f} GiB for the saved models, {checkpoint / GIB:.2f} GiB for each checkpoint.",
     ]
-    return "\n".join([*lines, *workload.notes])
+    return "\n".join([*lines, *plan.estimator.notes])
 
 
 def verdict(plan: Plan) -> str:

@@ -8,14 +8,26 @@ import torch
 from torch import Tensor, nn
 
 from dschat.utils import log
+from dschat.utils.errors import brief
 from dschat.utils.model import rotary
-from dschat.utils.model.attention import Heads, attend_each
-from dschat.utils.model.families import FAMILIES, family_of, layers_of
+from dschat.utils.model.experts import NAME as EXPERTS
+from dschat.utils.model.experts import experts_run_by, fused_experts
+from dschat.utils.model.families import FAMILIES, family_of, layer_kinds, layers_of
 from dschat.utils.model.files.loading import place, sharing_copy
 from dschat.utils.model.flash_check import check_flash, check_flash_over_trees
-from dschat.utils.model.logprobs import Float32Head
+from dschat.utils.model.head_check import head_paths
 from dschat.utils.model.packed import LanguageModel, PackedModel, Paths
-from dschat.utils.model.probes import failure_of, probe_texts, random_like, require_close, require_close_logits
+from dschat.utils.model.probes import (
+    failure_of,
+    long_probe_texts,
+    plain_hidden,
+    probe_texts,
+    random_like,
+    require_close,
+    rounding_noise,
+    steady_routing,
+)
+from dschat.utils.model.states import trace_layers
 from dschat.utils.overriding import overridden
 from dschat.utils.packing import Pack
 
@@ -24,18 +36,23 @@ from dschat.utils.packing import Pack
 def first_layers(model: PackedModel, count: int) -> Iterator[None]:
     path, layers = family_of(model.model).layers, layers_of(model.model)
     if path:
-        model.model.base_model.set_submodule(path, layers[:count])
+        model.backbone.set_submodule(path, layers[:count])
     try:
         yield
     finally:
         if path:
-            model.model.base_model.set_submodule(path, layers)
+            model.backbone.set_submodule(path, layers)
+
+
+def layers_of_each_kind(model: PackedModel) -> int:
+    """How many layers it takes from the start to hold one of each kind, not counting the first."""
+    later = layer_kinds(model.model)[1:]
+    return max([2, *(later.index(kind) + 2 for kind in later)])
 
 
 def short_copy(model: PackedModel, dtype: torch.dtype, device: torch.device) -> PackedModel:
     """Just enough layers to hold one of each kind, so that checking is quick and precedes any sharding."""
-    kinds = [frozenset(map(type, layer.modules())) for layer in layers_of(model.model)]
-    with first_layers(model, max([2, *(kinds.index(kind) + 1 for kind in set(kinds))])):
+    with first_layers(model, layers_of_each_kind(model)):
         # Aliases of the mapped weights, so that the only copy made is the one in the run's type.
         aliases = {id(p): nn.Parameter(p.data, False) if p.is_floating_point() else p for p in model.parameters()}
         short = sharing_copy(model, aliases)
@@ -47,39 +64,34 @@ def _whole_pack(model: PackedModel, texts: list[list[int]]) -> Pack:
     return Pack.of(texts, [range(len(text)) for text in texts], model.device)
 
 
-def _plain_hidden(model: PackedModel, texts: list[list[int]]) -> Tensor:
-    rows = [torch.tensor([text], device=model.device) for text in texts]
-    backbone = model.model.base_model
-    return torch.cat(
-        [backbone(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0][0] for ids in rows]
-    )
-
-
 def _check_packing(model: PackedModel) -> None:
-    texts, windows, config = probe_texts(model), [], model.model.config
-    pack = _whole_pack(model, texts)
-
-    def attend(heads: Heads) -> Tensor:
-        windows.append(heads.window)
-        return attend_each(pack, heads)
-
-    found = model.run_backbone(pack.ids, pack.positions, attend)
-    if not windows or len(windows) < len(layers_of(model.model)):
-        raise NotImplementedError("it ignores registered attention functions")
-    # A limit that lives only in the mask would not show on texts this short.
-    kinds = (getattr(config, "layer_types", None) or ["sliding_attention"])[: len(windows)]
+    config, states = model.backbone.config, trace_layers(model, 2, model.device)
+    if not states.covers(len(layers_of(model.model))):
+        raise NotImplementedError("it mixes tokens outside the registered attention function")
+    # A limit that lives only in the mask could hide below the rounding of 16 bits, or lie beyond the probes.
+    kinds = (getattr(config, "layer_types", None) or ["sliding_attention"])[: len(layers_of(model.model))]
     slides = getattr(config, "sliding_window", None) and "sliding_attention" in kinds
-    if (slides and not any(windows)) or getattr(config, "attention_chunk_size", None):
+    has_windows = any(heads.window for heads in states.attention.values())
+    if (slides and not has_windows) or getattr(config, "attention_chunk_size", None):
         raise NotImplementedError("its attention span is set by a mask")
-    require_close(found, _plain_hidden(model, texts))
+    texts = probe_texts(model)
+    # So could a state that runs on from one sequence into the next. But nothing at all may change with the first one.
+    first, second = (model.hidden_states(_whole_pack(model, [own, *texts[1:]])) for own in (texts[0], texts[0][::-1]))
+    if not torch.allclose(first[len(texts[0]) :], second[len(texts[0]) :], rtol=1e-4, atol=1e-4):
+        raise ArithmeticError("its sequences see one another in a pack")
+    texts, noise = texts + long_probe_texts(model), rounding_noise(model)
+    found = model.hidden_states(_whole_pack(model, texts)).split(list(map(len, texts)))
+    for own, wanted in zip(found, plain_hidden(model, texts), strict=True):
+        require_close(own[len(own) * 2 // 3 :], wanted[len(own) * 2 // 3 :], noise)
 
 
 def _check_trees(model: PackedModel) -> None:
-    """A layer that mixed tokens anywhere but in attention would miss the tokens that a sequence borrows."""
+    """A layer that mixed tokens anywhere else would miss the tokens that a sequence borrows."""
     first, second, third = probe_texts(model)
     texts = [first, first[:-6] + second, third, first[:-9], first[:4] + third[4:]]
     with overridden(model, paths=Paths("each", prefix_trees=True)):
-        require_close(model.hidden_states(_whole_pack(model, texts)), _plain_hidden(model, texts))
+        found = model.hidden_states(_whole_pack(model, texts))
+    require_close(found, torch.cat(plain_hidden(model, texts)), rounding_noise(model))
 
 
 def _check_flash(model: PackedModel, with_dropout: bool) -> None:
@@ -112,26 +124,43 @@ def check_rotary(model: PackedModel) -> None:
         require_close(found.detach(), wanted.detach())
 
 
-def _check_head(model: LanguageModel) -> None:
-    if type(model.head) not in (nn.Linear, Float32Head) or getattr(model.model.config, "final_logit_softcapping", None):
-        raise NotImplementedError("its head is not a plain linear layer")
-    text = probe_texts(model)[0]
-    ids = torch.tensor([text], device=model.device)
-    wanted = model.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
-    require_close_logits(model.head(_plain_hidden(model, [text])), wanted, model.model.dtype)
+def _check_experts(model: PackedModel) -> None:
+    """On random routes, against the family's own loop over its experts."""
+    module, tokens, config = fused_experts(model)[0], 9, model.backbone.config
+    scores = torch.rand(tokens, module.num_experts, generator=torch.Generator().manual_seed(0)).to(model.device)
+    weights, chosen = scores.to(model.model.dtype).topk(min(2, module.num_experts))
+    width = module.down_proj.shape[2 if module.is_transposed else 1]
+    hidden, results = random_like(weights.new_empty(tokens, width)).requires_grad_(), []
+    for name in (EXPERTS, "eager"):
+        with experts_run_by(config, name), torch.enable_grad():
+            outputs = type(module).forward(module, hidden, chosen, weights)
+            results.append((outputs.detach(), *torch.autograd.grad(outputs, hidden, hidden.detach())))
+    for found, wanted in zip(*results, strict=True):
+        require_close(found, wanted)
 
 
 @torch.no_grad()
 def check_training_paths(short: PackedModel, role: str, with_dropout: bool = False) -> Paths:
-    paths = Paths()
+    with steady_routing(short):
+        return _passing_paths(short, role, with_dropout)
+
+
+def _passing_paths(short: PackedModel, role: str, with_dropout: bool) -> Paths:
+    paths, is_registered = Paths(), short.backbone.config.model_type in FAMILIES
     if isinstance(short, LanguageModel):
-        if reason := failure_of(lambda: _check_head(short)):
-            log.warn(f"The {role} takes the plain path, with whole logits and padded batches: {reason}.")
+        try:
+            paths = head_paths(short)
+        except Exception as error:  # as in `failure_of`
+            log.warn(f"The {role} takes the plain path, with whole logits and padded batches: {brief(error)}.")
             return paths
-        paths = Paths(sliced_head=True)
-    if reason := failure_of(lambda: _check_packing(short)):
-        tell = log.warn if short.model.config.model_type in FAMILIES else log.say
-        tell(f"The {role} takes the plain path, with padded batches: {reason}.")
+    if fused_experts(short):
+        if reason := failure_of(lambda: _check_experts(short)):
+            log.warn(f"Our forward for experts failed its check for the {role} ({reason}); transformers' runs instead.")
+        paths = replace(paths, own_experts=not reason)
+    with overridden(short, paths=replace(paths, packing="each")):
+        reason = failure_of(lambda: _check_packing(short))
+    if reason:
+        (log.warn if is_registered else log.say)(f"The {role} takes the plain path, with padded batches: {reason}.")
         return paths
     paths = replace(paths, packing="each")
     if short.device.type == "cuda" and short.model.dtype != torch.float32:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dschat.utils import log
+from dschat.utils.model.experts import routed_modules
 from dschat.utils.model.families import layers_of
 from dschat.utils.model.packed import PackedModel
 from dschat.utils.model.probes import failure_of, require_close
@@ -36,7 +37,7 @@ def _run(model: PackedModel, module: nn.Module, hidden: Tensor) -> Tensor:
 
 def _is_compilable(module: nn.Module) -> bool:
     """torch's own LayerNorm is one kernel already."""
-    return type(module).__name__.endswith(("MLP", "RMSNorm"))
+    return type(module).__name__.endswith(("MLP", "RMSNorm")) and not routed_modules(module)
 
 
 def compile_layers(model: PackedModel, spec: ModelSpec) -> None:
@@ -47,7 +48,7 @@ def compile_layers(model: PackedModel, spec: ModelSpec) -> None:
 
     @torch.no_grad()
     def check() -> None:
-        hidden = torch.randn(1, 24, model.model.config.hidden_size, dtype=model.model.dtype, device=model.device)
+        hidden = torch.randn(1, 24, model.backbone.config.hidden_size, dtype=model.model.dtype, device=model.device)
         require_close(_run(model, blocks[0], hidden), blocks[0](hidden))
 
     if reason := failure_of(check):

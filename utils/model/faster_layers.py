@@ -1,23 +1,53 @@
 """Layers that compute what the stock ones do, with fewer passes over the activations."""
 
+import re
+from functools import cache
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from dschat.utils.model.families import FAMILIES, text_config
 from dschat.utils.model.logprobs import Float32Head
 from dschat.utils.model.lora import ADAPTER, lora_layers
 
 
+class OffsetRMSNorm(nn.RMSNorm):
+    """Its scale is 1 + weight, which 16 bits would round too coarsely."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = F.rms_norm(x, self.normalized_shape, eps=self.eps)
+        return torch.addcmul(normed, normed, self.weight)
+
+
+@cache
+def _torchs_norm(stock: type) -> type[nn.RMSNorm] | None:
+    """The class that computes what a family's own norm does, found by trying."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.device("cpu"), torch.no_grad():
+        inputs, weight = torch.randn(2, 8, generator=generator)
+        for kind in (nn.RMSNorm, OffsetRMSNorm):
+            ours, theirs = kind(8, 0.1), stock(8, 0.1)
+            ours.weight = theirs.weight = nn.Parameter(weight)
+            if torch.allclose(ours(inputs), theirs(inputs), atol=1e-5):
+                return kind
+    return None
+
+
 def use_torch_kernels(model: nn.Module) -> None:
-    """The same functions in one kernel each, with a fraction of the saved activations."""
+    """The same functions in one or two kernels each, with a fraction of the saved activations."""
+    is_registered = hasattr(model, "config") and text_config(model.config).model_type in FAMILIES
     for name, module in list(model.named_modules()):
         if isinstance(module, NewGELUActivation | FastGELUActivation):
             model.set_submodule(name, nn.GELU("tanh"))
-        elif type(module) is LlamaRMSNorm:
-            norm = nn.RMSNorm(len(module.weight), module.variance_epsilon, device="meta")
+        kind: type = type(module)
+        is_norm = kind is LlamaRMSNorm or (is_registered and re.search(".RMSNorm$", kind.__name__))
+        if is_norm and hasattr(module, "weight") and (faster := _torchs_norm(kind)):
+            norm = faster(len(module.weight), getattr(module, "eps", None) or module.variance_epsilon, device="meta")
             norm.weight = module.weight
             model.set_submodule(name, norm)
 

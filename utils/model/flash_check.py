@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dschat.utils.model.attention import Attend, Heads, attend_varlen
+from dschat.utils.model.attention import Attend, Heads, attend_varlen, suits_flash
 from dschat.utils.model.packed import PackedModel
 from dschat.utils.model.probes import probe_heads, require_close_rows
 from dschat.utils.model.tree_attention import attend_tree_varlen
@@ -43,24 +43,29 @@ def _check(pack: Pack, heads: Heads) -> None:
 
 
 def _compare(flash: Attend, heads: Heads, visible: Tensor, factors: Tensor | int = 1) -> None:
-    inputs = [tensor.requires_grad_() for tensor in (heads.query, heads.key, heads.value)]
+    inputs = [
+        tensor.requires_grad_() for tensor in (heads.query, heads.key, heads.value, heads.sinks) if tensor is not None
+    ]
     with torch.enable_grad():
         group = heads.query.shape[1] // heads.key.shape[1]
-        query, key, value = (tensor.float().transpose(0, 1) for tensor in inputs)
+        query, key, value = (tensor.float().transpose(0, 1) for tensor in inputs[:3])
         scores = (query @ key.repeat_interleave(group, 0).mT * heads.scale).masked_fill(~visible, -torch.inf)
-        wanted = (scores.softmax(2) * factors @ value.repeat_interleave(group, 0)).transpose(0, 1)
+        if heads.sinks is not None:
+            scores = torch.cat([scores, heads.sinks[:, None, None].expand(-1, len(visible), 1)], 2)
+        weights = scores.softmax(2)[..., : len(visible)]
+        wanted = (weights * factors @ value.repeat_interleave(group, 0)).transpose(0, 1)
         found = flash(heads)
     require_close_rows(found, wanted)
     direction = torch.randn_like(found)
     gradients = torch.autograd.grad(found, inputs, direction), torch.autograd.grad(wanted, inputs, direction.float())
     for ours, plain in zip(*gradients, strict=True):
-        require_close_rows(ours, plain.float())
+        require_close_rows(*torch.atleast_2d(ours.to(found.dtype), plain.float()))
 
 
 def check_flash(model: PackedModel) -> None:
     """For each shape, window and dropout that the model's layers use in its present mode."""
     pack = Pack.ending([[0] * length for length in LENGTHS], model.device)
-    for heads in probe_heads(model, sum(LENGTHS)):
+    for heads in filter(suits_flash, probe_heads(model, sum(LENGTHS))):
         _check(pack, replace(heads, window=min(heads.window, LONGEST_WINDOW)))
 
 
@@ -72,7 +77,7 @@ def check_flash_over_trees(model: PackedModel) -> None:
     for path in tree.places.split(pack.lengths):
         on_one_path[path[:, None], path] = True
     age = tree.positions[:, None] - tree.positions
-    for heads in probe_heads(model, len(tree.ids)):
+    for heads in filter(suits_flash, probe_heads(model, len(tree.ids))):
         window = min(heads.window, LONGEST_WINDOW)
         visible = on_one_path & (age >= 0) & (age < (window or len(age)))
         _compare(partial(attend_tree_varlen, pack, tree), replace(heads, window=window), visible)

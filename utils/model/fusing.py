@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dschat.utils import log
 from dschat.utils.model.lora import ADAPTER, factors, lora_layers
+from dschat.utils.model.parameter_adapters import AdaptedParameter
 from dschat.utils.overriding import overridden
 
 SLICE_ELEMENTS = 2**24
@@ -45,10 +46,14 @@ def _unfuse(layer: Any, rows: slice, places: Tensor, originals: Tensor) -> None:
     weight.view(-1)[places] = originals
 
 
+def fusable_layers(model: nn.Module) -> list[Any]:
+    return [layer for layer in lora_layers(model).values() if not isinstance(layer, AdaptedParameter)]
+
+
 @contextmanager
 def fused(model: nn.Module, budget_bytes: int) -> Iterator[None]:
-    """Matrices whose kept elements would exceed the budget stay unfused, as do 4-bit ones."""
-    layers = [layer for layer in lora_layers(model).values() if layer.base_layer.weight.is_floating_point()]
+    """Matrices whose kept elements would exceed the budget stay unfused, as do 4-bit ones and experts."""
+    layers = [layer for layer in fusable_layers(model) if layer.base_layer.weight.is_floating_point()]
     with torch.no_grad(), ExitStack() as undo:
         totals = [
             _fuse(layer, rows)[1].sum(dtype=torch.int32)

@@ -73,6 +73,15 @@ def keep_logits_in_float32(head: nn.Module | None) -> None:
         head.__class__ = Float32Head
 
 
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    """In place. 0 is no cap."""
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+def _cap_slopes(capped: Tensor, cap: float) -> Tensor:
+    return capped.square().mul_(-(cap**-2)).add_(1)
+
+
 def log_distribution(logits: Tensor, vocabulary: int, temperature: float) -> Tensor:
     """In fp32, over the ids below `vocabulary`: embeddings often have rows that are no token."""
     logits = logits[..., :vocabulary]
@@ -95,14 +104,15 @@ class SlicedLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
-        vocabulary: int, temperature: float, with_entropy: bool,
+        vocabulary: int, temperature: float, with_entropy: bool, cap: float = 0.0,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         step = slice_tokens(len(weight), hidden.is_cuda)
         chosen, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
         slopes = torch.empty_like(hidden) if ctx.needs_input_grad[:3] == (True, False, False) else None
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            logits = head_logits(hidden[rows], weight, bias)
+            logits = soft_cap(head_logits(hidden[rows], weight, bias), cap)
+            cap_slopes = _cap_slopes(logits, cap) if cap and slopes is not None else None
             logprobs = log_distribution(logits, vocabulary, temperature)
             chosen[rows] = logprobs.gather(1, targets[rows, None])[:, 0]
             if with_entropy or slopes is not None:
@@ -112,9 +122,10 @@ class SlicedLogprobs(torch.autograd.Function):
             if slopes is not None:  # negated, to save a pass
                 probs.scatter_(1, targets[rows, None], chosen[rows, None].expm1())
                 logits[:, vocabulary:] = 0
+                logits = logits if cap_slopes is None else logits.mul_(cap_slopes)
                 torch.mm(logits.to(weight.dtype), weight, out=slopes[rows])
         # ZeRO-3 swaps a Parameter's data between forward and backward, so keep the Parameters themselves.
-        ctx.head, ctx.settings = (weight, bias), (vocabulary, temperature, step)
+        ctx.head, ctx.settings = (weight, bias), (vocabulary, temperature, cap, step)
         ctx.save_for_backward(hidden, targets, entropy, slopes)
         ctx.set_materialize_grads(False)
         return chosen, entropy
@@ -122,21 +133,23 @@ class SlicedLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, targets, entropy, slopes = ctx.saved_tensors
-        (weight, bias), (vocabulary, temperature, step) = ctx.head, ctx.settings
+        (weight, bias), (vocabulary, temperature, cap, step) = ctx.head, ctx.settings
         by_chosen = (torch.zeros_like(entropy) if gradients[0] is None else gradients[0])[:, None] / temperature
         by_hidden = torch.empty_like(hidden)
         if slopes is not None and gradients[1] is None:
-            return torch.mul(slopes, -by_chosen, out=by_hidden), None, None, None, None, None, None
+            return torch.mul(slopes, -by_chosen, out=by_hidden), *[None] * 7
         by_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         by_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            logits = head_logits(hidden[rows], weight, bias)
+            logits = soft_cap(head_logits(hidden[rows], weight, bias), cap)
             logprobs = log_distribution(logits, vocabulary, temperature)
             factor = -by_chosen[rows]
             if gradients[1] is not None:
                 factor = factor - gradients[1][rows, None] / temperature * (logprobs + entropy[rows, None])
             by_logits = logprobs.exp_().mul_(factor).scatter_add_(1, targets[rows, None], by_chosen[rows])
+            if cap:
+                by_logits *= _cap_slopes(logits[:, :vocabulary], cap)
             # The fast matrix kernels want the weight's type and full width.
             if logits.dtype != weight.dtype:
                 logits = torch.empty_like(logits, dtype=weight.dtype)
@@ -146,4 +159,4 @@ class SlicedLogprobs(torch.autograd.Function):
                 by_weight.addmm_(logits.T, hidden[rows])
             if by_bias is not None:
                 by_bias += logits.sum(0)
-        return by_hidden, by_weight, by_bias, None, None, None, None
+        return by_hidden, by_weight, by_bias, *[None] * 5

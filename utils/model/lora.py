@@ -1,21 +1,25 @@
 """Adding peft's LoRA layers, fresh or from an adapter folder, and choosing what trains."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
+from peft.tuners.lora.layer import ParamWrapper
+from peft.tuners.tuners_utils import check_target_module_exists
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from dschat.utils.config import STOCK_SCOPE
 from dschat.utils.errors import UserError, brief
-from dschat.utils.model.families import family_of, layers_of
+from dschat.utils.model.experts import routed_modules
+from dschat.utils.model.families import as_text_model, family_of, layers_of
 from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.packed import PackedModel, ValueModel
+from dschat.utils.model.parameter_adapters import AdaptedParameter, parameter_factors
 from dschat.utils.model.spec import Tuning
 from dschat.utils.overriding import overridden
 
@@ -25,8 +29,8 @@ STOCK_SCOPES = (STOCK_SCOPE, "layers.")
 UNDERSTOOD_SETTINGS = {
     "peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode",
     "r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "bias", "fan_in_fan_out",
-    "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save",
-    "ensure_weight_tying", "eva_config", "runtime_config", "unsloth_fixed",
+    "target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern",
+    "modules_to_save", "ensure_weight_tying", "eva_config", "runtime_config", "unsloth_fixed",
 }  # fmt: skip
 
 
@@ -38,29 +42,60 @@ def is_adapter(parameter_name: str) -> bool:
     return ".lora_" in parameter_name
 
 
-def _targets(packed: PackedModel, tuning: Tuning) -> list[str]:
-    model = packed.model
-    in_layers = set(layers_of(model).modules())
-    linear = {
+def unwrapped(name: str) -> str:
+    return name.replace(".base_layer", "")
+
+
+def adapted_weight(layer: Any) -> nn.Parameter:
+    return getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
+
+
+def _linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
-        if not is_adapter(name) and not name.endswith(".base_layer")
+        if isinstance(module, nn.Linear | Conv1D) and not is_adapter(name) and not name.endswith(".base_layer")
     }
+
+
+def routed_weights(model: nn.Module) -> set[nn.Parameter]:
+    """Those of experts and routers, apart from their adapters."""
+    adapters = {parameter for name, parameter in model.named_parameters() if is_adapter(name)}
+    return {parameter for module in routed_modules(model) for parameter in module.parameters()} - adapters
+
+
+def _targets(packed: PackedModel, tuning: Tuning) -> tuple[list[str], list[str]]:
+    """Linear layers, and the matrices of experts and routers that belong to none."""
+    model, routed = packed.model, set() if tuning.trains_experts else routed_modules(packed.model)
+    usual = set(layers_of(model).modules()) - routed
+    linear = {name: own for name, own in _linear_layers(model).items() if own is not model.get_output_embeddings()}
+    matrices = [
+        f"{path}.{name}"
+        for path, module in model.named_modules()
+        if module in routed and path not in linear
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim > 1 and "bias" not in name
+    ]
     targets: set[str] = set()
     for scope in (part.strip() for part in tuning.lora_scope.split(",")):
         if scope in STOCK_SCOPES:
-            matches = {name for name, module in linear.items() if module in in_layers}
+            matches = {name for name, module in linear.items() if module in usual}
         else:
-            matches = {name for name in linear if scope and scope in _backbone_prefix(packed) + name}
+            matches = {name for name in (*linear, *matrices) if scope and _is_named(name, scope, packed)}
         if not matches:
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+            known = {name.rpartition(".")[2] for name in linear} | ({"experts"} if routed else set())
             raise UserError(
                 f"--{tuning.prefix}lora_module_name {scope!r} matches no linear layer of this {family_of(model).name} "
-                f"model. Leave the flag out to adapt all layers, or choose from: {known}."
+                f"model. Leave the flag out to adapt all layers, or choose from: {', '.join(sorted(known))}."
             )
         targets |= matches
-    return sorted(targets)
+    return sorted(targets.intersection(linear)), sorted(targets.intersection(matrices))
+
+
+def _is_named(name: str, scope: str, packed: PackedModel) -> bool:
+    return any(
+        scope in own for own in (_backbone_prefix(packed) + name, as_text_model(_backbone_prefix(packed) + name))
+    )
 
 
 def _inject(packed: PackedModel, config: LoraConfig) -> list[Any]:
@@ -71,13 +106,18 @@ def _inject(packed: PackedModel, config: LoraConfig) -> list[Any]:
         inject_adapter_in_model(config, packed.model, ADAPTER)
     layers = [layer for name, layer in lora_layers(packed).items() if name not in earlier]
     for layer in layers:
+        if type(layer) is ParamWrapper:
+            layer.__class__ = AdaptedParameter
         for matrices in (layer.lora_A, layer.lora_B):
             matrices.float()  # the stored type may be coarser than the run's
     return layers
 
 
 def add_fresh_adapters(packed: PackedModel, tuning: Tuning) -> None:
-    config = LoraConfig(r=tuning.lora_dim, lora_alpha=tuning.lora_alpha, target_modules=_targets(packed, tuning))
+    modules, matrices = _targets(packed, tuning)
+    config = LoraConfig(
+        r=tuning.lora_dim, lora_alpha=tuning.lora_alpha, target_modules=modules, target_parameters=matrices or None
+    )
     try:
         layers = _inject(packed, config)
     except ValueError as error:
@@ -87,6 +127,32 @@ def add_fresh_adapters(packed: PackedModel, tuning: Tuning) -> None:
     bound = tuning.lora_dim**-0.5  # DeepSpeed-Chat's, so that its learning rates carry over
     for layer in layers:
         nn.init.uniform_(layer.lora_A[ADAPTER].weight, -bound, bound)
+
+
+def name_targets_in_full(config: LoraConfig, packed: PackedModel) -> None:
+    """peft shortens long lists of names, and on loading takes a short one such as `down_proj` for the experts' too."""
+    modules, matrices = set(), set()
+    for path, layer in lora_layers(packed.model).items():
+        if isinstance(layer, ParamWrapper):
+            matrices.add(f"{unwrapped(path)}.{layer.parameter_name}")
+        else:
+            modules.add(path)
+    config.target_modules, config.target_parameters = modules, sorted(matrices) or None
+
+
+def _full_names(targets: Iterable[str], names: Iterable[str], packed: PackedModel) -> set[str]:
+    """The names that end in one of an adapter's targets."""
+    endings = tuple(f".{as_text_model(target)}" for target in targets)
+    return {name for name in names if f".{as_text_model(_backbone_prefix(packed) + name)}".endswith(endings)}
+
+
+def _keyed_in_full(by_ending: dict[str, Any], names: list[str], packed: PackedModel) -> dict[str, Any]:
+    """The first key that matches a layer counts. One that ends no name stays, as a regular expression."""
+    by_name: dict[str, Any] = {}
+    for ending, value in by_ending.items():
+        for name in sorted(_full_names([ending], names, packed)) or [ending]:
+            by_name.setdefault(name, value)
+    return by_name
 
 
 def _refuse_variants(source: ModelSource) -> None:
@@ -116,8 +182,19 @@ def add_saved_adapters(packed: PackedModel, source: ModelSource, with_weights: b
     _refuse_variants(source)
     config = LoraConfig.from_pretrained(source.name)
     copied = [] if getattr(config, "ensure_weight_tying", False) else config.modules_to_save or []
+    leaves = [name for name, module in packed.model.named_modules() if not list(module.children())]
     if not isinstance(config.target_modules, str):
-        config.target_modules = {name.removeprefix(_backbone_prefix(packed)) for name in config.target_modules}
+        targets = _full_names(config.target_modules or (), leaves, packed)
+        # peft applies `layers_to_transform` only to a name that it matches by its end.
+        config.target_modules = {name.rpartition(".")[2] for name in targets}
+        leaves = [name for name in targets if check_target_module_exists(config, _backbone_prefix(packed) + name)]
+        config.target_modules = set(leaves)
+    for setting in ("rank_pattern", "alpha_pattern"):
+        setattr(config, setting, _keyed_in_full(getattr(config, setting) or {}, leaves, packed))
+    matrices = _full_names(config.target_parameters or (), dict(packed.model.named_parameters()), packed)
+    config.target_parameters = sorted(matrices) or None
+    if not config.target_modules and not matrices:
+        raise UserError(f"{source.label} adapts no layer that its base model's text part has.")
     config.modules_to_save, config.task_type, config.inference_mode, config.init_lora_weights = None, None, False, True
     _inject(packed, config)
     if any(ADAPTER not in layer.lora_A for layer in lora_layers(packed).values()):
@@ -140,13 +217,15 @@ def stored_parameters(packed: PackedModel, source: ModelSource) -> dict[str, nn.
         name = _plain_name(stored.removeprefix(PEFT_PREFIX).removeprefix(_backbone_prefix(packed)))
         if name not in ("score.weight", "v_head.weight") and not (_backbone_prefix(packed) and "lm_head" in name):
             if name not in by_name:
-                raise UserError(f"{source.label} has a weight {stored} that its base model lacks.")
+                part = "text part" if packed.aside else "base model"
+                raise UserError(f"{source.label} has a weight {stored} that its {part} lacks.")
             parameters[stored] = by_name[name]
     return parameters
 
 
 def _plain_name(name: str) -> str:
-    return name.replace(".base_layer.", ".").replace("embed_out.", "lm_head.")
+    """Two adapters on one module differ only in how deep they are nested, so theirs keep that."""
+    return as_text_model(name if is_adapter(name) else unwrapped(name)).replace("embed_out.", "lm_head.")
 
 
 def _load_saved(packed: PackedModel, source: ModelSource) -> None:
@@ -170,10 +249,12 @@ def saved_name(parameter_name: str) -> str:
 
 
 def choose_trainable(packed: PackedModel, tuning: Tuning | None) -> None:
-    """Under plain LoRA only the adapted matrices freeze. A value head always trains."""
-    adapted = {layer.get_base_layer().weight for layer in lora_layers(packed).values()}
+    """Under plain LoRA only the adapted matrices, the experts and the routers freeze. A value head always trains."""
+    frozen = set(map(adapted_weight, lora_layers(packed).values()))
+    if tuning and tuning.lora_dim and not tuning.trains_experts:
+        frozen |= routed_weights(packed)
     for name, parameter in packed.named_parameters():
-        if tuning is None or parameter in adapted or not parameter.is_floating_point():
+        if tuning is None or parameter in frozen or not parameter.is_floating_point():
             parameter.requires_grad_(False)
         else:
             parameter.requires_grad_(not tuning.only_lora or is_adapter(name) or name.startswith("v_head."))
@@ -181,23 +262,24 @@ def choose_trainable(packed: PackedModel, tuning: Tuning | None) -> None:
 
 def factors(layer: Any, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     """In the order whose product is laid out like the stored weight. GPT-2 stores its weights transposed."""
+    if isinstance(layer, ParamWrapper):
+        return parameter_factors(layer, down, up)
     return (down.T, up.T) if layer.fan_in_fan_out else (up, down)
 
 
 def weight_update(layer: Any, down: Tensor, up: Tensor, rows: slice) -> Tensor:
-    """What the adapter adds to some rows of the stored weight, in fp32."""
+    """What the adapter adds to some rows of the stored weight, or to some of its experts, in fp32."""
     left, right = factors(layer, down, up)
-    return (left[rows].float() * layer.scaling[ADAPTER]) @ right.float()
+    return (left[rows].float() * layer.scaling[ADAPTER]) @ (right[rows] if right.ndim == 3 else right).float()
 
 
 def remove_adapters(model: nn.Module, merge: bool) -> None:
-    for name, layer in lora_layers(model).items():
-        base = layer.get_base_layer()
+    for name, layer in reversed(lora_layers(model).items()):  # one that is inside another goes first
         if merge:
-            down, up = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+            weight, down, up = adapted_weight(layer), layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
             with torch.no_grad():
-                base.weight.data = (base.weight + weight_update(layer, down, up, slice(None))).to(base.weight.dtype)
-        model.set_submodule(name, base)
+                weight.data = (weight + weight_update(layer, down, up, slice(None))).to(weight.dtype)
+        model.set_submodule(name, layer.get_base_layer())
 
 
 @contextmanager

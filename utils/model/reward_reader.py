@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dschat.utils.config import EOT_TOKEN
 from dschat.utils.errors import UserError
-from dschat.utils.model.families import position_limit
+from dschat.utils.model.families import position_limit, text_config
 from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.files.tokenizer import (
     Tokenizer,
@@ -60,7 +60,8 @@ class RewardReader:
 
     def up_to_its_score(self, ids: list[int]) -> list[int]:
         """transformers reads a causal classifier, in training too, at the last token that is not its padding."""
-        padding = getattr(self.source.config, "pad_token_id", None) if self.source.kind == "linear_classifier" else None
+        config = text_config(self.source.config)
+        padding = getattr(config, "pad_token_id", None) if self.source.kind == "linear_classifier" else None
         return ids[: max((at + 1 for at, token in enumerate(ids) if token != padding), default=len(ids))]
 
     def tokens_of_rollout(self, text: str, ids: Sequence[int] | None) -> list[int]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from dschat.utils.model.families import backbone_of
 from dschat.utils.overriding import overridden
 
 
@@ -38,7 +39,7 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
 
 
 def family_code(model: PreTrainedModel) -> ModuleType:
-    return sys.modules[type(model).__module__]
+    return sys.modules[type(backbone_of(model)).__module__]
 
 
 def own_rotary(model: PreTrainedModel) -> AbstractContextManager[None]:

@@ -30,6 +30,7 @@ class Tuning:
     lora_alpha: float = 1.0
     lora_learning_rate: float = 0.0
     only_lora: bool = False
+    trains_experts: bool = False  # under LoRA, as if they were any other layer
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,13 @@ class ModelSpec:
                 raise UserError(f"--{name} needs adapters to train. Add --{prefix}lora_dim, for example 16.")
         if four_bit := config.load_in_4bit and not is_critic:
             require_four_bit(source, stage, prefix)
-        tuning = Tuning(
-            prefix, rate, decay, rank, scope, config.lora_alpha, lora_rate, config.only_optimize_lora and rank > 0
-        )
+        only_lora = config.only_optimize_lora and rank > 0
+        tuning = Tuning(prefix, rate, decay, rank, scope, config.lora_alpha, lora_rate, only_lora, config.train_experts)
         return ModelSpec(role, source, head, vocabulary, tuning, dropout, stage, config.offload, four_bit)
+
+    @property
+    def four_bit_experts(self) -> bool:
+        return self.four_bit and not (self.tuning and self.tuning.trains_experts)
 
     def ending_with(self, ending: AnswerEnding) -> "ModelSpec":
         is_frozen = self.tuning is not None and self.tuning.only_lora

@@ -10,15 +10,30 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dschat.utils import log
 from dschat.utils.model.attention import Heads
+from dschat.utils.model.experts import in_graph
 from dschat.utils.model.families import family_of
 from dschat.utils.model.packed import GRAPHED, Decoding, LanguageModel
-from dschat.utils.model.probes import failure_of, probe_heads, probe_texts, require_close_logits, require_close_rows
+from dschat.utils.model.probes import (
+    failure_of,
+    long_probe_texts,
+    plain_hidden,
+    probe_heads,
+    probe_texts,
+    random_like,
+    require_close_logits,
+    require_close_rows,
+    rounding_noise,
+    steady_routing,
+)
+from dschat.utils.model.recurrence.hooks import Deltas
+from dschat.utils.model.states import trace_layers
 from dschat.utils.rollout import scheduler
 from dschat.utils.rollout.graphs import run_and_capture
 from dschat.utils.rollout.joining import joined_projections
-from dschat.utils.rollout.paged_cache import PagedCache, attend_pages, attention_layers
+from dschat.utils.rollout.paged_cache import PagedCache, attend_pages, states_of
+from dschat.utils.rollout.recurrent_states import step_states
 from dschat.utils.rollout.sampler import Sampling
-from dschat.utils.rollout.scheduler import PagedRow, PageScheduler, pages_for
+from dschat.utils.rollout.scheduler import PagedRow, PageScheduler, Prefill, pages_for
 
 STEPS = 3
 DESCRIPTIONS: dict[Decoding, str] = {
@@ -49,17 +64,42 @@ def _check_variant(heads: Heads, splits: int) -> None:
     ahead = by_row.view(rows * pages, 1, -1, 1)[table.flatten().argsort()]
     keys, values = stored.masked_fill_(ahead >= 0, torch.nan)  # a real cache holds garbage there
     found = decode_kernel.decode_attention(
-        heads.query, heads.key, heads.value, keys, values, position, heads.scale, heads.window, splits, table
+        heads.query,
+        heads.key,
+        heads.value,
+        keys,
+        values,
+        position,
+        heads.scale,
+        heads.window,
+        splits,
+        table,
+        heads.sinks,
     )
     require_close_rows(found, wanted)
     if not torch.equal(stored.float().nan_to_num(), plain.masked_fill(ahead > 0, 0)):
         raise ArithmeticError("it does not store the new key and value, or stores them elsewhere")
 
 
+def _check_delta_step(deltas: Deltas) -> None:
+    """For a row that starts, and two that go on from their states."""
+    from dschat.utils.model.kernels.delta_kernel import delta_step
+
+    query, key, value, log_decay, rate = map(random_like, deltas)
+    deltas = Deltas(query, key, value, -log_decay.abs(), rate.sigmoid())
+    page, position = torch.tensor([[2, 0, 3], [0, 1, 9]], device=key.device)
+    states = torch.randn(4, value.shape[1], key.shape[2], value.shape[2], device=key.device)
+    wanted = step_states(deltas, plain := states.clone(), page, position)
+    require_close_rows(delta_step(*deltas, states, page, position), wanted.float())
+    require_close_rows(states, plain)
+
+
 def _check_kernel(model: LanguageModel) -> None:
     """Attention's own outputs, from each kernel that a run can compile: any number of rows may decode together."""
     from dschat.utils.model.kernels import decode_kernel
 
+    for deltas in trace_layers(model, 3, model.device).deltas[:1]:
+        _check_delta_step(deltas)
     calls = probe_heads(model, 3)
     if family_of(model.model).qkv:
         with joined_projections(model):
@@ -71,9 +111,11 @@ def _check_kernel(model: LanguageModel) -> None:
             _check_variant(heads, splits)
 
 
-def _prefilled(model: LanguageModel, texts: list[list[int]]) -> tuple[PagedCache, dict[int, torch.Tensor]]:
-    """A cache with all but the last steps of each text, and its page tables."""
-    cache = PagedCache(model, attention_layers(model, model.device), scheduler.PAGE_TOKENS, model.device)
+def _prefilled(
+    model: LanguageModel, texts: list[list[int]]
+) -> tuple[PagedCache, dict[int, torch.Tensor], list[Prefill]]:
+    """A cache with all but the last steps of each text, its page tables, and what filled it."""
+    cache = PagedCache(model, states_of(model, model.device), scheduler.PAGE_TOKENS, model.device)
     rows = [PagedRow(text[: 1 - STEPS], limit=len(text) + 1) for text in texts]
     pages = PageScheduler(rows, len(rows), 0, cache.pages)
     due, tables = pages.admit(0), {}
@@ -83,33 +125,38 @@ def _prefilled(model: LanguageModel, texts: list[list[int]]) -> tuple[PagedCache
         own = [torch.tensor(row.tables[window], dtype=torch.int32, device=model.device) for row in rows]
         tables[window] = pad_sequence(own, batch_first=True)
     cache.prefill(due)
-    return cache, tables
+    return cache, tables, due
 
 
 def _check(model: LanguageModel, sampling: Sampling) -> None:
     """Prefill and a few steps, against the logits of the model's own forward."""
     if model.paths.decoding == "kernel":
         _check_kernel(model)
-    texts, device, use_graph = probe_texts(model), model.device, model.paths.decoding in GRAPHED.values()
-    rows = [torch.tensor([text], device=device) for text in texts]
-    plain = [model.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits for ids in rows]
-    cache, tables = _prefilled(model, texts)
+    device, use_graph = model.device, model.paths.decoding in GRAPHED.values()
+    texts = probe_texts(model) + long_probe_texts(model)
+    if model.rope_switch:  # rows on its two sides never decode together
+        texts = [text[: max(model.rope_switch, STEPS + 1)] for text in texts]
+    plain = [model.logits(hidden[-STEPS:]) for hidden in plain_hidden(model, texts)]
+    (cache, tables, prefills), noise = _prefilled(model, texts), rounding_noise(model)
     position = torch.tensor([len(text) - STEPS for text in texts], device=device)
     token, uniform = torch.zeros_like(position), torch.zeros(len(texts), 1, device=device)
     logits = torch.empty(len(texts), plain[0].shape[-1], device=device)
 
     def step() -> None:
-        logits.copy_(cache.next_logits(token, position, tables, max(map(len, texts))))
+        with in_graph() if use_graph else nullcontext():
+            logits.copy_(cache.next_logits(token, position, tables, max(map(len, texts))))
         sampling.draw(logits, uniform, model.vocabulary, 1.0)
 
     with joined_projections(model) if device.type == "cuda" else nullcontext():
         if use_graph:
             _refuse_host_reads(step)
         run = run_and_capture(step) if use_graph else step
+        if use_graph:
+            cache.prefill(prefills)  # those steps have moved any recurrent states on
         for back in range(STEPS, 0, -1):
             token.copy_(torch.tensor([text[-back] for text in texts]))
             run()
-            require_close_logits(logits, torch.stack([row[0, -back] for row in plain]), model.model.dtype)
+            require_close_logits(logits, torch.stack([row[-back] for row in plain]), model.model.dtype, noise)
             position += 1
 
 
@@ -129,7 +176,9 @@ def check_decoding(short: LanguageModel, sampling: Sampling, with_graphs: bool =
 
     def passes(decoding: Decoding) -> bool:
         short.paths = replace(short.paths, decoding=decoding)
-        if reason := failure_of(partial(_check, short, sampling)):
+        with steady_routing(short):
+            reason = failure_of(partial(_check, short, sampling))
+        if reason:
             log.warn(f"Decoding on the {DESCRIPTIONS[decoding]} failed its check ({reason}); trying a slower way.")
         return not reason
 

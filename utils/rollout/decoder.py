@@ -14,6 +14,8 @@ from dschat.utils.errors import RunError
 from dschat.utils.job import ranks, watchdog
 from dschat.utils.model.fusing import fused
 from dschat.utils.model.packed import GRAPHED, LanguageModel
+from dschat.utils.model.rope_switch import turned_as_long
+from dschat.utils.model.states import LayerStates
 from dschat.utils.overriding import overridden
 from dschat.utils.packing import Chunks
 from dschat.utils.rollout import scheduler
@@ -21,7 +23,7 @@ from dschat.utils.rollout.episodes import Episode
 from dschat.utils.rollout.few_rows import weights_first
 from dschat.utils.rollout.joining import joined_projections
 from dschat.utils.rollout.looks import Rollout, Stepping
-from dschat.utils.rollout.paged_cache import Layers, PagedCache, attention_layers
+from dschat.utils.rollout.paged_cache import PagedCache, states_of
 from dschat.utils.rollout.plain import generate_plainly
 from dschat.utils.rollout.sampler import Answer, Request, Sampling
 
@@ -42,8 +44,8 @@ class Decoder:
         return int(ranks.maximum(value) if self.lockstep else value)
 
     @cached_property
-    def _layers(self) -> Layers:
-        return attention_layers(self.model, self.device)
+    def _layers(self) -> LayerStates:
+        return states_of(self.model, self.device)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Answer]:
         return [turns[0] for turns in self.converse(requests, sampling)]
@@ -88,10 +90,28 @@ class Decoder:
         torch.cuda.empty_cache()
 
     def _answer_all(self, episodes: list[Episode], sampling: Sampling) -> None:
+        """A row that passes its rope's switch is prefilled again, among the long ones."""
+        if not (switch := self.model.rope_switch):
+            return self._roll_out(episodes, sampling)
+        short = [own for own in episodes if len(own.request.prompt) + len(own.drawn) <= switch]
+        if self._agree(len(short)):
+            return self._roll_out(short, sampling, switch + 1)
+        with turned_as_long(self.model.backbone, torch.ones(1, dtype=torch.bool, device=self.device)):
+            self._roll_out(episodes, sampling)
+
+    def _roll_out(self, episodes: list[Episode], sampling: Sampling, most_tokens: int = sys.maxsize) -> None:
         cache = PagedCache(self.model, self._layers, scheduler.PAGE_TOKENS, self.device)
         use_graph = self.model.paths.decoding in GRAPHED.values() and not self.lockstep
         rollout = Rollout(
-            cache, episodes, sampling, self.chunks, self._agree, use_graph, self.stepping, self._usual_pages
+            cache,
+            episodes,
+            sampling,
+            self.chunks,
+            self._agree,
+            use_graph,
+            self.stepping,
+            self._usual_pages,
+            most_tokens,
         )
         rollout.run()
         self.steps += rollout.steps_done
@@ -101,6 +121,8 @@ class Decoder:
         """The plain path has no pages: each row of a wave takes the room of the longest, and waits for it."""
         alike = [episode for episode in episodes if episode.request.start == episodes[0].request.start]
         longest = max((len(episode.request.prompt) + episode.turn_room for episode in alike), default=1)
+        if 0 < self.model.rope_switch < longest:  # `generate` would switch all rows with the longest
+            alike = [episode for episode in alike if len(episode.request.prompt) == len(alike[0].request.prompt)]
         rows = max(1, min(self.chunks.rollout_rows, (self.chunks.cache_tokens or sys.maxsize) // longest))
         wave = alike[: math.ceil(len(alike) / max(1, math.ceil(len(alike) / rows)))]
         requests = [episode.request for episode in wave] or [Request([0], 0)]

@@ -36,9 +36,8 @@ class JoinedProjections:
 
 def projection_groups(model: PackedModel) -> list[list[Any]]:
     names = family_of(model.model).qkv
-    return [
-        [getattr(module, name) for name in names] for module in model.modules() if names and hasattr(module, names[0])
-    ]
+    groups = ([own for name in names if (own := getattr(module, name, None))] for module in model.modules())
+    return [group for group in groups if len(group) > 1]  # some layers share another's keys, or use them as values
 
 
 def _plain_linear(layer: Any) -> nn.Linear | None:

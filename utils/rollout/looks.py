@@ -1,5 +1,6 @@
 """One rollout on the fast path. At each look, the host refills the slots, runs some steps, and reads what they drew."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import AbstractContextManager, nullcontext
@@ -23,15 +24,20 @@ REPLY_WAIT_S = 0.01  # short, since other ranks may need this one for their next
 
 
 class Rollout:
-    """The cache starts at `usual_pages` by window, if that is given, since each growth costs new graphs."""
+    """The cache starts at `usual_pages` by window, if that is given, since each growth costs new graphs.
+
+    A row that comes to `most_tokens` leaves with its episode unfinished.
+    """
 
     def __init__(
         self, cache: PagedCache, episodes: Sequence[Episode], sampling: Sampling, chunks: Chunks, agree: Agree = int,
         use_graph: bool = False, stepping: Stepping = nullcontext, usual_pages: Mapping[int, int] | None = None,
+        most_tokens: int = sys.maxsize,
     ) -> None:  # fmt: skip
         self.cache, self.prefill_tokens = cache, chunks.prefill_tokens
         self.episodes = {
-            PagedRow(own.request.prompt + own.drawn, len(own.request.prompt) + own.turn_room): own for own in episodes
+            PagedRow(own.request.prompt + own.drawn, min(len(own.request.prompt) + own.turn_room, most_tokens)): own
+            for own in episodes
         }
         self.agree, self.use_graph, self.stepping, self.usual_pages = agree, use_graph, stepping, usual_pages or {}
         self.scheduler = PageScheduler(list(self.episodes), chunks.rollout_rows, chunks.cache_tokens, cache.pages)
@@ -86,7 +92,7 @@ class Rollout:
         if not (count := self.agree(len(rows))):
             return
         self._allocate()
-        self.slots.load(rows, [self.episodes[row].next_uniforms(steps) for row in rows])
+        self.slots.load(rows, [self.episodes[row].next_uniforms(min(steps, row.room)) for row in rows])
         steps_left = max((row.room for row in (*self.scheduler.held, *islice(self.scheduler.waiting, 1))), default=0)
         with self.stepping():
             for _ in range(steps):
@@ -98,6 +104,9 @@ class Rollout:
             self.scheduler.advance(row, tokens[:length])
             if self.episodes[row].take(tokens[:length], logprobs[:length], reads_text):
                 self.scheduler.park(row)
+            elif not row.room:
+                self.scheduler.park(row)
+                self.scheduler.end(row)
 
     def _take_replies(self) -> None:
         """With nothing else to do, it waits a moment for one."""
@@ -108,7 +117,7 @@ class Rollout:
         for row in list(scheduler.parked):
             episode = self.episodes[row]
             more = episode.go_on() if episode.awaited and episode.awaited.done() else None
-            if more is not None:
+            if more is not None and len(episode.request.prompt) < row.limit:
                 scheduler.resume(row, len(episode.request.prompt) - len(more), more)
-            elif episode.is_over:
+            elif more is not None or episode.is_over:
                 scheduler.end(row)

@@ -11,6 +11,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dschat.utils.model.states import RECURRENT
+
 PAGE_TOKENS = 32
 SCRATCH = 0  # the page that stands in a table for none: idle slots write to it, and no result depends on it
 
@@ -19,6 +21,11 @@ Tables = dict[int, list[int]]  # a row's pages in order, by the layers' sliding 
 
 def pages_for(tokens: int) -> int:
     return math.ceil(tokens / PAGE_TOKENS)
+
+
+def states_for(slots: int) -> int:
+    """How many rows may have recurrent states at once: those in the slots, and some that are made ready or parked."""
+    return slots + slots // 4
 
 
 @dataclass(eq=False)
@@ -59,7 +66,10 @@ class PagePool:
 
     def first_needed(self, position: int) -> int:
         """The first of a row's pages that its token at `position` attends to."""
-        return max(0, position - self.window + 1) // PAGE_TOKENS if self.window else 0
+        return max(0, position - self.window + 1) // PAGE_TOKENS if self.window > 0 else 0
+
+    def pages_for(self, tokens: int) -> int:
+        return 1 if self.window == RECURRENT else pages_for(tokens)
 
     def has(self, prefix: Hashable) -> bool:
         return prefix in self._page_of
@@ -103,6 +113,8 @@ class PageScheduler:
         all_at_once = len(names) + sum(sizes) - sum(len(row.prefixes) for row in rows)
         allowed = max(self.table_pages, pages_for(cache_tokens) or self.slots * self.table_pages)
         self.pools = {window: PagePool(window, min(allowed, all_at_once)) for window in windows}
+        if RECURRENT in self.pools:
+            self.pools[RECURRENT].capacity = min(states_for(self.slots), len(rows))
 
     @property
     def wants_prefill(self) -> bool:
@@ -145,8 +157,10 @@ class PageScheduler:
     def resume(self, row: PagedRow, kept: int, more: list[int]) -> None:
         """A parked row goes on from its first `kept` tokens, followed by `more`."""
         self.parked.remove(row)
-        row.tokens[kept:], row.cached = more, min(row.cached, kept, kept + len(more) - 1)
-        if not self._can_go_on(row):
+        cached = min(row.cached, kept, kept + len(more) - 1)
+        would_rewind = cached < row.cached and RECURRENT in self.pools  # which a state cannot do
+        row.tokens[kept:], row.cached = more, cached
+        if would_rewind or not self._can_go_on(row):
             self._drop_pages(row)
             del row.prefixes[min(kept, len(row.tokens) - 1) // PAGE_TOKENS :]
         (self.held if row.tables else self.waiting).insert(0, row)
@@ -166,12 +180,14 @@ class PageScheduler:
     def _lacking(self, row: PagedRow, pool: PagePool, end: int) -> list[tuple[int, int | None]]:
         """The places in its table that need a page for it to store `end` tokens, and the prefix of each, if any."""
         first = max(len(row.tables.get(pool.window, ())), pool.first_needed(len(row.tokens) - 1))
-        return [(n, row.prefixes[n] if n < len(row.prefixes) else None) for n in range(first, pages_for(end))]
+        shared = len(row.prefixes) * (pool.window != RECURRENT)
+        return [(n, row.prefixes[n] if n < shared else None) for n in range(first, pool.pages_for(end))]
 
     def _fits(self, row: PagedRow, end: int, spare: int = 0) -> bool:
         return all(
-            sum(not pool.has(prefix) for _, prefix in self._lacking(row, pool, end)) + spare <= pool.free
-            for pool in self.pools.values()
+            sum(not pool.has(prefix) for _, prefix in self._lacking(row, pool, end)) + spare * (window != RECURRENT)
+            <= pool.free
+            for window, pool in self.pools.items()
         )
 
     def _can_grow(self, row: PagedRow) -> bool:
@@ -200,7 +216,7 @@ class PageScheduler:
         writes = {}
         for window, pool in self.pools.items():
             lacking, table = self._lacking(row, pool, end), row.tables.setdefault(window, [])
-            table += [SCRATCH] * (pages_for(end) - len(table))
+            table += [SCRATCH] * (pool.pages_for(end) - len(table))
             writes[window] = list(table)
             for place, prefix in lacking:
                 is_stored, table[place] = pool.has(prefix), pool.take(prefix)

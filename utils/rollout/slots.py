@@ -1,11 +1,13 @@
 """The rows that decode between two looks of the host, and a step for them that never waits for it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 import torch
 
+from dschat.utils.model.experts import in_graph
 from dschat.utils.packing import on_device
 from dschat.utils.rollout.graphs import run_and_capture
 from dschat.utils.rollout.paged_cache import PagedCache
@@ -58,7 +60,8 @@ class Slots:
         tables = {window: table[:count] * live[:, None] for window, table in self.tables.items()}
         # A graph's shapes are fixed, so there torch's attention must span the whole table.
         whole = next(iter(tables.values())).shape[1] * self.cache.page_tokens
-        logits = self.cache.next_logits(token, position * live, tables, whole if is_replayed else self._span)
+        with in_graph() if is_replayed else nullcontext():
+            logits = self.cache.next_logits(token, position * live, tables, whole if is_replayed else self._span)
         uniform = self.uniforms[:count].index_select(1, self.column)
         drawn, logprob = self.sampling.draw(logits, uniform, model.vocabulary, model.temperature)
         self.tokens[:count].index_copy_(1, self.column, drawn)

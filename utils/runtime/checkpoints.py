@@ -45,6 +45,11 @@ def _checksum(manifest: Mapping[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps({**manifest, "checksum": None}, sort_keys=True).encode())
 
 
+def stored_flags(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Before --train_experts existed, every run did."""
+    return {"train_experts": True} | manifest["flags"]
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path

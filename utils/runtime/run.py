@@ -6,7 +6,7 @@ import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -27,6 +27,7 @@ from dschat.utils.job.stopping import StopRequest
 from dschat.utils.memory import machine
 from dschat.utils.memory.sizing import size_run
 from dschat.utils.memory.workload import Describe, Workload
+from dschat.utils.model.experts import has_experts
 from dschat.utils.model.files.tokenizer import Tokenizer
 from dschat.utils.packages import require
 from dschat.utils.packing import Chunks
@@ -86,6 +87,7 @@ class Run:
                 file, earlier = self.checkpoint.folder / checkpoints.MANIFEST, self.checkpoint.manifest
             elif self._finished:
                 file, earlier = self.folder / output_folder.FINISHED, self._finished
+        self._train_what_it_trained(earlier)
         flags = self.config.values() | {flag.lstrip("-"): source.name for flag, source in sources.items()}
         self._identity = Identity(self.config, flags, file, earlier)
         self._identity.know_flags(", ".join(workload.models))
@@ -99,6 +101,15 @@ class Run:
         for name, digest in self._digests.result().items() if earlier else ():
             self._identity.know(name, digest, by_content=True)
         return self.plan.chunks
+
+    def _train_what_it_trained(self, earlier: Mapping[str, Any]) -> None:
+        models = self.workload.models
+        if not earlier or not any(has_experts(spec.source.config) for spec in models.values()):
+            return
+        trains = checkpoints.stored_flags(earlier)["train_experts"]
+        object.__setattr__(self.config, "train_experts", trains)  # recipes make their specs from it again
+        for role, spec in models.items():
+            models[role] = replace(spec, tuning=spec.tuning and replace(spec.tuning, trains_experts=trains))
 
     def know_data(self, name: str, digest: str, is_composed: bool = False) -> None:
         self._identity.know_data(name, digest, is_composed)

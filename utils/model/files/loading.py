@@ -16,8 +16,11 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 from dschat.utils import log
 from dschat.utils.errors import UserError, brief
 from dschat.utils.model import faster_layers, lora
-from dschat.utils.model.families import output_width
+from dschat.utils.model.experts import has_experts
+from dschat.utils.model.families import is_wrapper, output_width, text_config
+from dschat.utils.model.files import quantized, towers
 from dschat.utils.model.files.source import ModelSource
+from dschat.utils.model.four_bit import move_four_bit_layers
 from dschat.utils.model.logprobs import keep_logits_in_float32
 from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel, ValueModel
 from dschat.utils.model.spec import ModelSpec
@@ -42,9 +45,9 @@ def _quiet() -> Iterator[None]:
 def _config(spec: ModelSpec) -> transformers.PreTrainedConfig:
     config = copy.deepcopy(spec.source.config)
     if spec.dropout is not None:
-        for name, value in config.to_dict().items():
+        for name, value in text_config(config).to_dict().items():
             if re.search("dropout|pdrop", name) and type(value) in (int, float):
-                setattr(config, name, spec.dropout)
+                setattr(text_config(config), name, spec.dropout)
     return config
 
 
@@ -52,6 +55,8 @@ def _model_class(spec: ModelSpec) -> Any:
     """A model's own code often registers only the language model, whose backbone a value model then takes."""
     if spec.head == "value" and spec.source.has_own_code and "AutoModel" not in spec.source.settings["auto_map"]:
         return type(_from_config(replace(spec, head="language")).base_model)
+    if spec.head == "language" and is_wrapper(spec.source.config):
+        return transformers.AutoModelForImageTextToText
     return AUTO_CLASSES[spec.head]
 
 
@@ -69,19 +74,23 @@ def _from_config(spec: ModelSpec, **options: Any) -> PreTrainedModel:
 def _stored_dtype(source: ModelSource) -> torch.dtype:
     sizes: Counter[torch.dtype] = Counter()
     for tensor in source.tensors().values():
-        sizes[tensor.dtype] += tensor.numel() if tensor.is_floating_point() and tensor.ndim <= 2 else 0
-    return sizes.most_common(1)[0][0]
+        if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.ndim <= 2:
+            sizes[tensor.dtype] += tensor.numel()
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)
 
 
 def _pretrained(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
     source = spec.source.base
     # Asking for the stored type leaves every tensor a view of the mapped file.
-    options: dict[str, Any] = {"dtype": _stored_dtype(source)}
+    options: dict[str, Any] = {"dtype": _stored_dtype(source), **quantized.dequantizing_options(source)}
     if spec.four_bit:
         quantization = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
-        options = {"dtype": dtype, "quantization_config": quantization, "device_map": {"": device}}
+        if is_wrapper(source.config):
+            quantization.llm_int8_skip_modules = ["lm_head", *towers.tower_names(_from_config(spec))]
+        home = "cpu" if has_experts(source.config) else device  # experts may not fit the card until they are quantized
+        options = {"dtype": dtype, "quantization_config": quantization, "device_map": {"": home}}
     if source.kind == "value":
         options["key_mapping"] = {BACKBONE_PREFIX: ""}
     try:
@@ -93,6 +102,7 @@ def _pretrained(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Pr
             )  # fmt: skip
     except (OSError, ValueError) as error:
         raise UserError(f"{source.label} does not load as the {spec.role}: {brief(error)}") from None
+    quantized.require_scales(source, report["unexpected_keys"])
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{source.label} lacks {len(missing)} of the {spec.role}'s weights, such as {missing[0]}.")
     if mismatched := sorted(report["mismatched_keys"]):
@@ -101,6 +111,7 @@ def _pretrained(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Pr
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # bitsandbytes would repack the weights for inference only
+    move_four_bit_layers(model, device)
     return model
 
 
@@ -140,6 +151,8 @@ def _assemble(spec: ModelSpec, model: PreTrainedModel, value_head: Tensor | None
     _grow_embeddings(model, spec.vocabulary)
     if spec.new_ending:
         _start_new_ending(model.get_output_embeddings(), *spec.new_ending)
+    aside = towers.unread_weights(model, spec.source.base) if with_weights else {}
+    aside |= towers.take_towers(model)
     faster_layers.use_torch_kernels(model)
     if spec.head == "classifier":
         keep_logits_in_float32([module for module in model.modules() if isinstance(module, nn.Linear)][-1])
@@ -151,6 +164,7 @@ def _assemble(spec: ModelSpec, model: PreTrainedModel, value_head: Tensor | None
     else:
         packed = LanguageModel(model) if spec.head == "language" else Classifier(model, spec.label)
     packed.spec = spec
+    packed.aside.update(aside)
     if spec.source.adapter:
         lora.add_saved_adapters(packed, spec.source, with_weights)
         if spec.tuning and not spec.tuning.lora_dim:
@@ -174,12 +188,14 @@ def load_mapped(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Pa
         raise UserError(f"{spec.source.label} is a reward model, but the {spec.role} must be a language model.")
     if spec.head == "value" and spec.source.kind == "classifier":
         raise UserError(f"{spec.source.label} is not a causal model, which the {spec.role} must be.")
+    quantized.require_readable(spec)
     head = _value_head(spec) if spec.head == "value" else None
     return _assemble(spec, _pretrained(spec, dtype, device), head, with_weights=True)
 
 
 def build_empty(spec: ModelSpec, dtype: torch.dtype) -> PackedModel:
     """The same modules on the meta device, from the config alone."""
+    quantized.require_readable(spec)
     model = _from_config(spec, dtype=dtype)
     with torch.device("meta"):
         head = torch.empty(1, output_width(model.config)) if spec.head == "value" else None
@@ -221,7 +237,7 @@ def load_frozen(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Pa
 def sharing_copy(model: PackedModel, stand_ins: dict[int, Any]) -> PackedModel:
     """A deep copy that holds `stand_ins[id(parameter)]` in place of a copy, and shares 4-bit scales."""
     scales = [state for parameter in model.parameters() if (state := getattr(parameter, "quant_state", None))]
-    return copy.deepcopy(model, stand_ins | {id(kept): kept for kept in (model.spec, *scales)})
+    return copy.deepcopy(model, stand_ins | {id(kept): kept for kept in (model.spec, model.aside, *scales)})
 
 
 def reference_of(actor: PackedModel) -> PackedModel:

@@ -6,20 +6,20 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from dschat.utils.model.families import family_of
+from dschat.utils.model.families import family_of, is_wrapper, text_config
 from dschat.utils.model.files.source import RECORD_KEY
 from dschat.utils.model.files.tokenizer import Tokenizer, padding_id
 
 
 def _old_rope_keys(model: PreTrainedModel) -> dict[str, Any]:
     """Version 4 ignores `rope_parameters`, and would silently use its defaults."""
-    rope = dict(getattr(model.config, "rope_parameters", None) or {})
+    rope = dict(getattr(text_config(model.config), "rope_parameters", None) or {})
     if "rope_theta" not in rope:
         return {}
     keys = {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     keys |= {old: keys[new] for new, old in family_of(model).old_rope_keys.items() if new in keys}
     if rope.get("rope_type", "default") != "default":
-        keys["rope_scaling"] = model.config.rope_parameters
+        keys["rope_scaling"] = text_config(model.config).rope_parameters
     return keys
 
 
@@ -40,10 +40,13 @@ def write_config(
     generation_settings: dict[str, Any] | None = None,
 ) -> None:  # fmt: skip
     """The record's `stop_ids` go where transformers looks for them."""
-    settings, record = json.loads(model.config.to_json_string()) | _old_rope_keys(model), dict(record)
+    settings, record = json.loads(model.config.to_json_string()), dict(record)
     stop_ids = record.pop("stop_ids", [])
     settings |= {"dtype": dtype, "torch_dtype": dtype, "_name_or_path": tokenizer.name_or_path, RECORD_KEY: record}
-    settings.pop("quantization_config", None)
+    for own in (settings, settings.get("text_config") or {}):
+        own.pop("quantization_config", None)
+    text = settings["text_config"] if is_wrapper(model.config) else settings
+    text |= {"dtype": dtype} | _old_rope_keys(model)
     if model.can_generate():
         eos = write_generation_config(generation_settings or {}, tokenizer, folder, stop_ids)
         settings |= {"architectures": [type(model).__name__], "eos_token_id": eos}

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -19,7 +18,9 @@ from dschat.utils.model import lora
 from dschat.utils.model.files import portable
 from dschat.utils.model.files.source import WEIGHT_FILES
 from dschat.utils.model.files.tokenizer import Tokenizer
+from dschat.utils.model.files.towers import PROCESSOR_FILES
 from dschat.utils.model.files.weight_files import flush_to_disk, write_one_file, write_shards
+from dschat.utils.model.four_bit import dequantized, is_four_bit
 from dschat.utils.model.packed import PackedModel, ValueModel
 
 Fetch = Callable[[str, Tensor], Tensor]  # from a parameter's name and the parameter to the whole tensor to save
@@ -64,10 +65,18 @@ class ModelWriter:
                 self.model.model, self.tokenizer, folder, dtype, spec.record, spec.source.generation_settings
             )
             portable.write_tokenizer(self.tokenizer, folder, with_vocabulary_files=as_bin)
-            for file in self.model.spec.source.code_files():
-                shutil.copy(file, folder)
+            for file in (*spec.source.code_files(), *self._processor_files()):
+                shutil.copyfile(file, folder / file.name)
             if has_adapters:
                 self._write_adapter_settings(folder / "adapter")
+
+    def _processor_files(self) -> list[Path]:
+        """They tell an image-text model how to read images."""
+        names = PROCESSOR_FILES if self.model.aside else ()
+        return [file for name in names if (file := self.model.spec.source.base.file(name))]
+
+    def _values(self, name: str, parameter: Tensor) -> Tensor:
+        return dequantized(parameter) if is_four_bit(parameter) else self.fetch(name, parameter)
 
     def _checked(self, name: str, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self.dtype)
@@ -76,27 +85,32 @@ class ModelWriter:
         return tensor
 
     def _merged_weights(self, with_tied: bool) -> Iterator[tuple[str, Tensor]]:
-        layers, parameters = lora.lora_layers(self.model), dict(self.model.named_parameters())
+        layers = {lora.adapted_weight(layer): (name, layer) for name, layer in lora.lora_layers(self.model).items()}
+        parameters = dict(self.model.named_parameters())
         first_names = {parameter: name for name, parameter in parameters.items()}
         for name, parameter in self.model.named_parameters(remove_duplicate=not with_tied):
             if lora.is_adapter(name):
                 continue
-            is_4bit = hasattr(parameter, "quant_state")
-            tensor = _dequantized(parameter) if is_4bit else self.fetch(first_names[parameter], parameter)
-            if layer := layers.get(owner := name.removesuffix(".base_layer.weight")):
+            tensor = self._values(first_names[parameter], parameter)
+            if parameter in layers:
+                owner, layer = layers[parameter]
                 matrices = (f"{owner}.lora_{side}.{lora.ADAPTER}.weight" for side in "AB")
                 down, up = (self.fetch(matrix, parameters[matrix]).to(tensor.device) for matrix in matrices)
                 tensor = tensor.to(self.dtype, copy=True)
-                for start in range(0, len(tensor), MERGE_ROWS):
-                    rows = slice(start, start + MERGE_ROWS)
+                step = MERGE_ROWS if tensor.ndim == 2 else 1  # one expert at a time
+                for start in range(0, len(tensor), step):
+                    rows = slice(start, start + step)
                     tensor[rows] += lora.weight_update(layer, down, up, rows)
-            if is_4bit and self.model.get_submodule(name.removesuffix(".weight")).source_cls is Conv1D:
+            holder = self.model.get_submodule(name.rpartition(".")[0])
+            if is_four_bit(parameter) and getattr(holder, "source_cls", None) is Conv1D:
                 tensor = tensor.T  # quantizing made a Linear of GPT-2's transposed layer
-            yield name.replace(".base_layer.", "."), self._checked(name, tensor)
+            yield lora.unwrapped(name), self._checked(name, tensor)
         for name, module in self.model.named_modules():
             for local, buffer in module.named_buffers(recurse=False):
                 if local not in module._non_persistent_buffers_set:
-                    yield f"{name}.{local}", buffer
+                    yield lora.unwrapped(f"{name}.{local}"), buffer
+        for name, tensor in self.model.aside.items():
+            yield f"model.{name}", tensor
 
     def _stored_names(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """The names of the family's hub files; for a value model, those of DeepSpeed-Chat's step 2."""
@@ -119,12 +133,13 @@ class ModelWriter:
             inherited |= set(self.model.model.get_output_embeddings().parameters())
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad or parameter in inherited:
-                yield lora.PEFT_PREFIX + lora.saved_name(name), self._checked(name, self.fetch(name, parameter))
+                yield lora.PEFT_PREFIX + lora.saved_name(name), self._checked(name, self._values(name, parameter))
 
     def _write_adapter_settings(self, folder: Path) -> None:
         settings = copy.copy(self.model.model.peft_config[lora.ADAPTER])
         settings.base_model_name_or_path = self.model.spec.source.base.name
         settings.task_type = None if isinstance(self.model, ValueModel) else "CAUSAL_LM"
+        lora.name_targets_in_full(settings, self.model)
         source, record = self.model.spec.source, dict(self.model.spec.record)
         stop_ids = record.pop("stop_ids", [])
         if not isinstance(self.model, ValueModel):
@@ -133,12 +148,6 @@ class ModelWriter:
         settings.save_pretrained(folder)
         (folder / "dschat.json").write_text(json.dumps(record))
         portable.write_tokenizer(self.tokenizer, folder, with_vocabulary_files=False)
-
-
-def _dequantized(parameter: Any) -> Tensor:
-    from bitsandbytes.functional import dequantize_4bit
-
-    return dequantize_4bit(parameter.data, parameter.quant_state)
 
 
 def _move_in(staging: Path, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """A model folder or hub id: its config at once, its weights only when asked for."""
 
+import copy
 import json
 import pickle
 import zipfile
@@ -119,6 +120,18 @@ class ModelSource:
         return self.read_json("generation_config.json") or (self.base.generation_settings if self.adapter else {})
 
     @property
+    def quantization(self) -> str | None:
+        """The method by which its weights are stored as codes."""
+        settings = self.text_settings.get("quantization_config")
+        return settings.get("quant_method", "bitsandbytes") if settings else None  # the oldest folders name none
+
+    @property
+    def text_settings(self) -> dict[str, Any]:
+        """With those of an image-text model's text part, where the outer ones say nothing."""
+        inner = self.settings.get("text_config") or {}
+        return inner | {name: value for name, value in self.settings.items() if value is not None}
+
+    @property
     def has_own_code(self) -> bool:
         return "auto_map" in self.settings and self.settings.get("model_type") not in CONFIG_MAPPING
 
@@ -129,7 +142,7 @@ class ModelSource:
     @cached_property
     def config(self) -> PreTrainedConfig:
         if self.base.known_shape:
-            return AutoConfig.for_model(**self.base.known_shape)
+            return AutoConfig.for_model(**copy.deepcopy(self.base.known_shape))
         if self.has_own_code and not self.trust_remote_code:
             raise UserError(f"{self.label} comes with its own code. Read it, then pass --trust_remote_code to run it.")
         try:

@@ -82,7 +82,7 @@ def choose_eos(tokenizer: Tokenizer, source: ModelSource, eos_token: str | None,
     if tokenizer.eos_token_id is None:
         raise UserError(f"The tokenizer of {source.label} has no EOS token. Name one of its tokens with --eos_token.")
     listed = _listed_stop_ids(tokenizer, source)
-    in_config = source.settings.get("eos_token_id")
+    in_config = source.text_settings.get("eos_token_id")
     if not chosen and in_config is not None and not {*_as_list(in_config)} & {tokenizer.eos_token_id, *listed}:
         log.warn(
             f"config.json of {source.label} has eos_token_id {in_config}, but the tokenizer's EOS is "
@@ -96,7 +96,7 @@ def _as_list(ids: int | list[int] | None) -> list[int]:
 
 def _listed_stop_ids(tokenizer: Tokenizer, source: ModelSource) -> list[int]:
     """A lone id that is an ordinary word, the BOS or padding is a config's leftover default, and does not count."""
-    lists = [_as_list(settings.get("eos_token_id")) for settings in (source.generation_settings, source.settings)]
+    lists = [_as_list(own.get("eos_token_id")) for own in (source.generation_settings, source.text_settings)]
     others = {tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id} - {tokenizer.eos_token_id}
     markers = tokenizer.added_tokens_decoder.keys() - others
     return list(dict.fromkeys(token for ids in lists for token in ids if len(ids) > 1 or token in markers))

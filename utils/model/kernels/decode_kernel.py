@@ -11,7 +11,7 @@ BUSY_PROGRAMS = 256  # with fewer rows x KV heads than this, each cache is split
 
 @triton.jit(do_not_specialize=["table_row"])  # it changes from rollout to rollout
 def _attend(  # type: ignore[no-untyped-def]
-    Q, K, V, KCache, VCache, Position, Table, Out, Lse,
+    Q, K, V, KCache, VCache, Position, Table, Sinks, Out, Lse,
     q_row, q_head, k_row, k_head, v_row, v_head, scale, table_row,
     PAGE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     SPLITS: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr,
@@ -37,6 +37,12 @@ def _attend(  # type: ignore[no-untyped-def]
     total = tl.where(g * 0 + split == 0, 1.0, 0.0)
     top = tl.where(total > 0, tl.sum(q.to(tl.float32) * new_k.to(tl.float32)[None, :], 1) * scale, LOW)
     mixed = total[:, None] * new_v.to(tl.float32)[None, :]
+    if Sinks is not None:  # one more key for split 0, whose value is zero
+        sink = tl.where(total > 0, tl.load(Sinks + head * GROUP + g, g < GROUP, 0.0), float("-inf"))
+        with_sink = tl.maximum(top, sink)
+        mixed *= tl.exp(top - with_sink)[:, None]
+        total = total * tl.exp(top - with_sink) + tl.exp(sink - with_sink)
+        top = with_sink
 
     first = 0
     if WINDOW > 0:
@@ -80,7 +86,7 @@ def constants(heads: int, kv_heads: int, dim: int, window: int, splits: int) -> 
         "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "WINDOW": window, "SPLITS": splits,
         "BLOCK_G": max(16, triton.next_power_of_2(group)),
         "BLOCK_D": max(16, triton.next_power_of_2(dim)),
-        "BLOCK_T": 32 if dim <= 64 else 64,
+        "BLOCK_T": 64 if 64 < dim <= 256 else 32,
     }  # fmt: skip
 
 
@@ -90,7 +96,8 @@ def splits_for(rows: int, kv_heads: int) -> int:
 
 def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, position: Tensor,
-    scale: float, window: int = 0, splits: int | None = None, table: Tensor | None = None,
+    scale: float, window: int = 0, splits: int | None = None,
+    table: Tensor | None = None, sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Writes `key` and `value` at `position` and attends up to it.
 
@@ -107,9 +114,10 @@ def decode_attention(
     parts = query.new_empty(rows * heads, splits, dim, dtype=torch.float32) if splits > 1 else out
     lse = query.new_empty(rows * heads, splits, dtype=torch.float32)
     _attend[rows * kv_heads, splits](
-        query, key, value, keys, values, position, table, parts, lse,
+        query, key, value, keys, values, position, table, sinks, parts, lse,
         *query.stride()[:2], *key.stride()[:2], *value.stride()[:2], scale, table.stride(0),
-        page_tokens, **sizes, num_warps=4, num_stages=3,  # one stage for the table, and two for its pages
+        page_tokens, **sizes, num_warps=4 if dim <= 256 else 8,
+        num_stages=3,  # one stage for the table, and two for its pages
     )  # fmt: skip
     if splits > 1:
         _merge[(rows * heads,)](parts, lse, out, dim, splits, sizes["BLOCK_D"])
