@@ -40,6 +40,7 @@ def parts(scratch: str, tiny: bool) -> list[Part]:
         Part("captures", 20, [*tests, "-k", CAPTURES]),
         Part("D", 60, [*once, "D"]),
         Part("G", 110, [*once, "G"]),
+        Part("Q", 110, [*once, "Q"]),
         Part("L", 55, [*ours, "L"]),
         Part("M", 70, [*ours, "M"]),
         Part("shards", 20, [*once, "shards"]),

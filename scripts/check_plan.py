@@ -55,7 +55,7 @@ CPU_SETTINGS = {
     "fit: sft": ("sft", 1, "llama", None, TEXT.format(128, 4)),
     "fit: sft zero2": ("sft", 2, "llama", None, f"{TEXT.format(64, 4)} --zero_stage 2 --micro_batch_tokens 128"),
     "fit: sft zero3": ("sft", 2, "llama", None, f"{TEXT.format(64, 4)} --zero_stage 3 --micro_batch_tokens 128"),
-    "fit: whole logits": ("sft", 1, "gemma2", None, f"{TEXT.format(256, 2)} --lora_dim 16 --only_optimize_lora"),
+    "fit: wide head": ("sft", 1, "gemma2", None, f"{TEXT.format(256, 2)} --lora_dim 16 --only_optimize_lora"),
     "sft lora long": ("sft", 1, "gpt_neox", None, f"{TEXT.format(768, 2)} --lora_dim 16 --only_optimize_lora"),
     "sft recomputed": ("sft", 1, "starcoder2", None, f"{TEXT.format(512, 2)} --lora_dim 16 --recompute_layers 8"),
     "sft zero1": (
@@ -70,7 +70,7 @@ CPU_SETTINGS = {
     "reward zero3": ("reward", 2, "gpt_neox", None, f"{TEXT.format(64, 2)} --zero_stage 3"),
     "dpo": ("dpo", 1, "gpt_neox", None, f"{TEXT.format(128, 2)} --micro_batch_tokens 256"),
     "dpo lora zero2": ("dpo", 2, "opt", None, f"{TEXT.format(128, 2)} --lora_dim 64 --zero_stage 2"),
-    "dpo whole logits": ("dpo", 1, "gemma2", None, f"{TEXT.format(192, 2)} --lora_dim 16"),
+    "dpo wide head": ("dpo", 1, "gemma2", None, f"{TEXT.format(192, 2)} --lora_dim 16"),
     "sft padded": ("sft", 1, "bloom", None, f"{TEXT.format(768, 2)} --lora_dim 16 --only_optimize_lora"),
     "ppo": ("rlhf", 1, "opt", "opt", f"{PPO.format(96, 16, 4)} --micro_batch_tokens 224"),
     "ppo lora ema": ("rlhf", 1, "gpt_neox", "gpt2", f"{PPO.format(240, 16, 3)} --actor_lora_dim 16 --enable_ema"),
@@ -89,6 +89,11 @@ CPU_SETTINGS = {
         f"{PPO.format(112, 16, 2)} --advantage_estimator grpo --samples_per_prompt 2 --actor_zero_stage 1",
     ),
 }
+TODAYS = ["qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma3_text", "gemma4_text", "gpt_oss", "mistral"]
+GRPO = f"{PPO.format(448, 32, 2)} --advantage_estimator grpo --samples_per_prompt 4 --actor_lora_dim 16"
+for family in TODAYS:
+    CPU_SETTINGS[f"today: sft {family}"] = ("sft", 1, family, None, f"{TEXT.format(512, 2)} --lora_dim 16")
+    CPU_SETTINGS[f"today: grpo {family}"] = ("rlhf", 1, family, "gpt2", GRPO)
 SMALL = {
     "hidden_size": 768,
     "num_hidden_layers": 8,
@@ -102,6 +107,21 @@ SMALL_FAMILIES = {
     "gpt_neox": {"intermediate_size": 3072},
     "gemma2": {"intermediate_size": 2560, "num_key_value_heads": 4, "head_dim": 64, "vocab_size": 65536},
     "opt": {"ffn_dim": 3072, "word_embed_proj_dim": 768},
+}
+DENSE = SMALL_FAMILIES["llama"]
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 384}
+DELTAS = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+WINDOWS = {"sliding_window": 128, "layer_types": (["sliding_attention"] * 3 + ["full_attention"]) * 2}
+SHARED_KEYS = {"num_kv_shared_layers": 4, "vocab_size_per_layer_input": 8192, "hidden_size_per_layer_input": 64}
+SMALL_FAMILIES |= {
+    "qwen3": DENSE,
+    "qwen3_moe": DENSE | EXPERTS,
+    "qwen3_5_text": DENSE | DELTAS,
+    "qwen3_5_moe_text": DENSE | DELTAS | EXPERTS,
+    "gemma3_text": DENSE | WINDOWS,
+    "gemma4_text": DENSE | WINDOWS | SHARED_KEYS | {"global_head_dim": 128, "final_logit_softcapping": 30.0},
+    "gpt_oss": DENSE | {"intermediate_size": 384, "num_local_experts": 8, "num_experts_per_tok": 2},
+    "mistral": DENSE | {"sliding_window": 128},
 }
 
 

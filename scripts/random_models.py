@@ -23,19 +23,30 @@ DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float32
 TINY = "tiny-"  # before a shape's name: the same family at a size for rehearsals
 TINY_SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 512}
 TINY_SIZES |= {"intermediate_size": 64, "ffn_dim": 64, "word_embed_proj_dim": 32, "n_inner": 64}
-TINY_SIZES |= {"num_key_value_heads": 1, "head_dim": 16}
+TINY_SIZES |= {"num_key_value_heads": 1, "head_dim": 16, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+
+
+# Qwen3.5's proportions at about the size of SmolLM2-135M, with its vocabulary.
+SMALL_QWEN = {"model_type": "qwen3_5_text", "hidden_size": 576, "intermediate_size": 1728, "num_hidden_layers": 24}
+SMALL_QWEN |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 144, "vocab_size": 49152}
+SMALL_QWEN |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "tie_word_embeddings": True}
+SMALL_QWEN |= {"linear_key_head_dim": 72, "linear_value_head_dim": 72}
 
 
 def config_of(shape: str, **changes: Any) -> Any:
-    """A known hub id, or a `model_type`."""
-    settings = known_shapes().get(shape.removeprefix(TINY), {"model_type": shape})
+    """A known hub id, or a `model_type`. Of an image-text model, only the text part."""
+    settings = (known_shapes() | {"small-qwen3.5": SMALL_QWEN}).get(shape.removeprefix(TINY), {"model_type": shape})
+    if "text_config" in settings:
+        settings = settings["text_config"] | {"model_type": f"{settings['model_type']}_text"}
+    settings = {name: value for name, value in settings.items() if name != "quantization_config"}
     config = AutoConfig.for_model(
         **settings | {"bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": None} | changes
     )
     if shape.startswith(TINY):
         config.update({name: size for name, size in TINY_SIZES.items() if hasattr(config, name)})
         if getattr(config, "layer_types", None):
-            config.layer_types = config.layer_types[: config.num_hidden_layers]
+            config.layer_types = list(dict.fromkeys(config.layer_types))
+            config.num_hidden_layers = len(config.layer_types)
     return config
 
 

@@ -26,7 +26,7 @@ from dschat.utils.packing import Chunks, Pack
 from dschat.utils.rollout.episodes import Episode
 from dschat.utils.rollout.joining import joined_projections
 from dschat.utils.rollout.looks import Rollout
-from dschat.utils.rollout.paged_cache import PagedCache, attention_layers
+from dschat.utils.rollout.paged_cache import PagedCache, states_of
 from dschat.utils.rollout.sampler import Request, Sampling
 from dschat.utils.rollout.scheduler import PAGE_TOKENS
 from dschat.utils.rollout.slots import Slots
@@ -101,7 +101,7 @@ def _training_pass(model: LanguageModel, workload: Workload) -> Operations:
 
 @torch.no_grad()
 def _decode_step(model: LanguageModel, workload: Workload) -> Operations:
-    cache = PagedCache(model, attention_layers(model, META), PAGE_TOKENS, META)
+    cache = PagedCache(model, states_of(model, META), PAGE_TOKENS, META)
     cache.next_logits = lambda token, position, *_: model.head(model.run_backbone(token, position, attend))
     slots = Slots(cache, Sampling(2, (0,)), workload.sequences, table_pages=1)
     with Operations() as operations:
@@ -140,7 +140,7 @@ def _cache_peak(workload: SharingWorkload, chunks: Chunks, lengths: list[list[in
         for prompt, group in enumerate(lengths)
         for n, length in enumerate(group)
     }
-    cache = PagedCache(model, attention_layers(model, META), PAGE_TOKENS, META)
+    cache = PagedCache(model, states_of(model, META), PAGE_TOKENS, META)
     rollout = Rollout(cache, list(episodes), sampling, chunks)
 
     def read(rows: int, steps: int) -> tuple[list[list[int]], list[list[float]]]:

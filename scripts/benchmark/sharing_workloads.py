@@ -59,7 +59,9 @@ class SharingWorkload:
 SHARING_WORKLOADS = {
     "G": SharingWorkload("grpo", QWEN, 32, 16, 8, 512, 2048, stop_chance=1 / 512, flat_share=0.5),
     "D": SharingWorkload("dpo", QWEN, 32, 32, 2, 768, 256),
+    "Q": SharingWorkload("grpo", "Qwen/Qwen3.5-9B", 32, 16, 8, 512, 2048, stop_chance=1 / 512, flat_share=0.5),
     "g": SharingWorkload("grpo", SMOL, 16, 2, 8, 256, 64),
+    "q": SharingWorkload("grpo", "small-qwen3.5", 16, 2, 8, 256, 64),
     "d": SharingWorkload("dpo", SMOL, 16, 8, 2, 256, 64),
     "g-flat": SharingWorkload("grpo", SMOL, 16, 4, 8, 16, 64, flat_share=0.75),
 }
@@ -75,10 +77,11 @@ def set_stop_chance(chance: float, model: Any) -> None:
     """With RMS norms there is no bias to use. Feature 0 becomes a constant that outweighs all others, so that every
     logit is near 0 but that of EOS, which alone reads it."""
     head, final = model.get_output_embeddings().weight, model.base_model.norm.weight
-    model.get_input_embeddings().weight[:, 0], final[0], head[:, 0] = 100, len(final) ** -0.5, 0
-    head[EOS, 0] = math.log(len(head) * chance / (1 - chance))
+    off = float(final[0]) - 1  # the weight that stands for a scale of 0
+    model.get_input_embeddings().weight[:, 0], final[0], head[:, 0] = 100, off + 2**-6, 0
+    head[EOS, 0] = math.log(len(head) * chance / (1 - chance)) * 2**6 / len(final) ** 0.5
     for layer in layers_of(model):
-        layer.input_layernorm.weight[0] = layer.post_attention_layernorm.weight[0] = 0
+        layer.input_layernorm.weight[0] = layer.post_attention_layernorm.weight[0] = off
 
 
 def prepare_sharing(workload: SharingWorkload, folder: Path) -> SharingFiles:
@@ -117,7 +120,8 @@ def floor_of(workload: SharingWorkload, trained: list[list[int]], flat: list[lis
     matrices = [module.weight for module in layers_of(model).modules() if isinstance(module, nn.Linear)]
     layers, head = sum(map(torch.numel, matrices)), model.get_output_embeddings().weight.numel()
     adapters, prompt = workload.lora_rank * sum(sum(matrix.shape) for matrix in matrices), workload.prompt_tokens
-    depth = config.num_hidden_layers * config.head_dim
+    recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
+    depth = (config.num_hidden_layers - recurrent) * config.head_dim
 
     answers = [length for group in trained for length in group]
     tokens = len(trained) * prompt + sum(answers)
@@ -131,4 +135,6 @@ def floor_of(workload: SharingWorkload, trained: list[list[int]], flat: list[lis
     attention["prefill"] = per_pair * len(groups) * prompt**2 / 2
     cached = sum(max(group) * prompt + sum(length**2 / 2 for length in group) for group in groups)
     elements = max(map(max, groups)) * (layers + head) + 2 * depth * config.num_key_value_heads * cached
-    return Floor(products, attention, DTYPE.itemsize * elements)
+    state = recurrent and config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+    states = 2 * 4 * recurrent * state * sum(map(sum, groups))  # each is read and written, in fp32
+    return Floor(products, attention, DTYPE.itemsize * elements + states)
