@@ -28,7 +28,8 @@ class Rollouts:
             return math.ceil(rows / self.group_size) * shared + rows * own
 
         # A shorter prompt can take more, where it just fails to fill a page that its answers would share.
-        return max(map(pages, range(self.prompt_tokens)[-PAGE_TOKENS:])) * PAGE_TOKENS
+        longest = self.prompt_tokens - 1
+        return max(pages(longest), pages(max(0, longest - longest % PAGE_TOKENS - 1))) * PAGE_TOKENS
 
 
 @dataclass(frozen=True)

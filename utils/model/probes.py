@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ SPAN_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size")
 LONGEST_SPAN = 8192  # that a probe passes
 MOST_NOISE = 0.1  # that a comparison allows for
 SCORE_DEVIATION = 2.0  # of the probes' attention scores: far from uniform, yet spread over many keys
+_noises: WeakKeyDictionary[PackedModel, float] = WeakKeyDictionary()  # several checks ask for the same one
 
 
 def _random_texts(model: PackedModel, lengths: Iterable[int]) -> list[list[int]]:
@@ -94,9 +96,11 @@ def rounding_noise(model: PackedModel) -> float:
         signs = torch.randint(-1, 2, embedded.shape, generator=torch.Generator().manual_seed(0)).to(embedded.device)
         return (embedded.float() * (1 + signs * torch.finfo(embedded.dtype).eps)).to(embedded.dtype)
 
-    usual = torch.cat(plain_hidden(model, texts := probe_texts(model)))
-    with model.model.get_input_embeddings().register_forward_hook(nudge):
-        return min(float(_relative_error(torch.cat(plain_hidden(model, texts)), usual)), MOST_NOISE)
+    if model not in _noises:
+        usual = torch.cat(plain_hidden(model, texts := probe_texts(model)))
+        with model.model.get_input_embeddings().register_forward_hook(nudge):
+            _noises[model] = min(float(_relative_error(torch.cat(plain_hidden(model, texts)), usual)), MOST_NOISE)
+    return _noises[model]
 
 
 def _require_small(error: Tensor, dtype: torch.dtype, noise: float = 0.0) -> None:
