@@ -9,7 +9,6 @@ EXTRAS=test
 source "$(dirname "$0")/venv.sh"
 [[ $# -eq 0 || $* == --quick ]] || exec pytest "$@"
 
-unset PYTHONDONTWRITEBYTECODE  # the tests start many processes, and each would compile our source again
 export CUDA_VISIBLE_DEVICES=
 pytest=(pytest -q -n 2 --dist loadgroup)
 ruff check .

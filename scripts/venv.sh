@@ -8,8 +8,9 @@ if [[ $(cat ".venv/installed-$EXTRAS" 2>/dev/null) != "$wanted" ]]; then
   [[ -n $python ]] || { echo "dschat needs Python 3.11 or later. Name one with PYTHON=/path/to/python." >&2; exit 2; }
   echo "Installing into .venv; the first time takes a few minutes." >&2
   "$python" -m venv .venv
-  .venv/bin/python -m pip install --quiet "$(grep '^torch==' constraints.txt)"
-  .venv/bin/python -m pip install --quiet -c constraints.txt -e ".${EXTRAS:+[$EXTRAS]}"
+  .venv/bin/python -m pip install --quiet --no-compile "$(grep '^torch==' constraints.txt)"
+  .venv/bin/python -m pip install --quiet --no-compile -c constraints.txt -e ".${EXTRAS:+[$EXTRAS]}"
   echo "$wanted" > ".venv/installed-$EXTRAS"
 fi
+unset PYTHONDONTWRITEBYTECODE  # only what is imported gets compiled, and that should happen once
 export PATH=$PWD/.venv/bin:$PATH

@@ -234,12 +234,17 @@ def stages(stage, **more):
     return {"actor_zero_stage": stage, "critic_zero_stage": stage, **more}
 
 
+def offloading(stage, **more):
+    """On one worker, so that no other waits while CPU Adam compiles."""
+    return pytest.param(stages(stage, offload=True, **more), marks=pytest.mark.xdist_group("offload"))
+
+
 @pytest.mark.parametrize(
     "flags",
     [
         *map(stages, range(4)),
-        stages(2, offload=True),
-        stages(3, offload=True, offload_reference_model=True, offload_reward_model=True),
+        offloading(2),
+        offloading(3, offload_reference_model=True, offload_reward_model=True),
         {"offload_reference_model": True, "offload_reward_model": True, "enable_ema": True, "recompute_layers": 2},
         {"actor_zero_stage": 3, "only_optimize_lora": True},
         {"dtype": "fp16", "max_steps": 8},
@@ -293,7 +298,7 @@ def test_step_3_trains_an_image_text_model_with_its_tower_off_the_card(tmp_path,
     assert all(torch.equal(before[key].bfloat16(), after[key].bfloat16()) for key in before if "vis" in key)
 
 
-@pytest.mark.parametrize("flags", [{}, stages(3, offload=True)], ids=str)
+@pytest.mark.parametrize("flags", [{}, offloading(3)], ids=str)
 def test_a_resumed_run_goes_on_as_an_unbroken_one(tmp_path, on_card, flags):
     flags = on_card | flags | {"save_steps": 1, "resume": True, "ppo_epochs": 2}
     tiny.run("rlhf", **flags, output_dir=tmp_path)

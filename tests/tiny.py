@@ -1,6 +1,7 @@
 """Tiny real models and data, and a way to run a command in this process."""
 
 import copy
+import gc
 import importlib
 import json
 import os
@@ -15,6 +16,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from dschat.cli import COMMANDS
+
+gc.set_threshold(100_000)  # tiny runs would spend a tenth of their time collecting
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"

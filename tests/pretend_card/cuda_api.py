@@ -71,7 +71,7 @@ def install():
         Stream=Stream,
         Event=Stream,
         CUDAGraph=Graph,
-        nvtx=MagicMock(),
+        nvtx=Stream(),  # which also takes any call
         set_device=set_device,
         current_device=lambda: getattr(selected, "index", 0),
         synchronize=lambda *_: sync("synchronize"),

@@ -12,6 +12,7 @@ import torch
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+SEQUENCES = (list, tuple)
 storage_of = torch._C.TensorBase.untyped_storage
 real_device = torch._C.TensorBase.device.__get__
 
@@ -42,9 +43,12 @@ def unseen():
 
 
 def tensors_in(tree):
-    if isinstance(tree, list | tuple | dict):
-        return [tensor for part in (tree.values() if isinstance(tree, dict) else tree) for tensor in tensors_in(part)]
-    return [tree] if isinstance(tree, torch.Tensor) else []
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    found = []
+    for part in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, SEQUENCES) else ():
+        found += tensors_in(part)
+    return found
 
 
 def side_of(tensor):
