@@ -14,6 +14,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from dschat.utils import log
+from dschat.utils.errors import UserError
 from dschat.utils.model import checks, probes
 from dschat.utils.model.families import FAMILIES, text_config
 from dschat.utils.model.files.saving import ModelWriter
@@ -131,6 +132,11 @@ def test_any_other_change_to_the_logits_takes_the_plain_path(actor):
     model = models.load(actor)
     model.model.register_forward_hook(lambda *call: replace(call[2], logits=call[2].logits.clamp(-50, 50)))
     assert not checks.check_training_paths(model, "actor").sliced_head and "more than a scale" in log.warnings[0]
+
+
+def test_a_model_that_sees_later_tokens_is_refused_by_name(tmp_path):
+    with pytest.raises(UserError, match=r"\(gemma3_text\) lets a token see those after it"):
+        models.load(tiny.shaped_model(tmp_path, "gemma3_text", use_bidirectional_attention=True))
 
 
 def test_the_check_reaches_the_first_global_layer_and_goes_past_the_window(tmp_path, monkeypatch):

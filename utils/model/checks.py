@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dschat.utils import log
-from dschat.utils.errors import brief
+from dschat.utils.errors import UserError, brief
 from dschat.utils.model import rotary
 from dschat.utils.model.experts import NAME as EXPERTS
 from dschat.utils.model.experts import experts_run_by, fused_experts
@@ -139,10 +139,27 @@ def _check_experts(model: PackedModel) -> None:
         require_close(found, wanted)
 
 
+def _reads_ahead(model: PackedModel) -> bool:
+    """Such a model, PaliGemma for one, would learn to copy the token that it is to predict."""
+    first, _, second = probe_texts(model)
+    try:
+        own, other = plain_hidden(model, [first[: len(second)], first[:3] + second[3:]])
+        require_close(own[:3], other[:3], rounding_noise(model))
+    except Exception as error:  # a copy of a few layers may not run at all, which shows nothing
+        return type(error) is ArithmeticError
+    return False
+
+
 @torch.no_grad()
 def check_training_paths(short: PackedModel, role: str, with_dropout: bool = False) -> Paths:
     with steady_routing(short):
-        return _passing_paths(short, role, with_dropout)
+        paths = _passing_paths(short, role, with_dropout)
+        if paths.packing == "plain" and isinstance(short, LanguageModel) and _reads_ahead(short):
+            raise UserError(
+                f"{short.spec.source.label} ({short.model.config.model_type}) lets a token see those after it, "
+                f"so it cannot be the {role}. Use a causal language model."
+            )
+        return paths
 
 
 def _passing_paths(short: PackedModel, role: str, with_dropout: bool) -> Paths:
