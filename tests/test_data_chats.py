@@ -183,6 +183,17 @@ def test_tools_calls_and_results_reach_the_template(tmp_path, load, template, sa
         assert counted(tokenizer, learned) == f"{wanted[template]}<|eot|>"
 
 
+def test_a_template_that_reads_only_lists_of_parts_gets_them(load):
+    tokenizer = chats.tokenizer("gemma")
+    tokenizer.chat_template = (
+        "{% for one in messages %}{{ one.role }}:{% for part in one.content %}{{ part['text'] }}{% endfor %}<|eot|>"
+        "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    (row,) = load([{"messages": say("the cat", "red")}], ANSWERS, tokenizer)
+    assert tokenizer.decode(row.tokens) == "user:the cat<|eot|>assistant:red<|eot|>"
+    assert counted(tokenizer, row) == "red<|eot|>"
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [

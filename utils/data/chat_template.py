@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -36,6 +37,18 @@ class ChatTemplate:
     tokenizer: Tokenizer
     arguments: Mapping[str, Any]  # such as enable_thinking; a row's own win
 
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        """The templates of some image-text models pass over a plain string."""
+
+        def shows(content: object) -> bool:
+            with suppress(jinja2.TemplateError, TypeError, ValueError):
+                probe = [{"role": "user", "content": content}]
+                return STAND_IN in self.tokenizer.apply_chat_template(probe, tokenize=False)
+            return False
+
+        return not shows(STAND_IN) and shows([{"type": "text", "text": STAND_IN}])
+
     def render(self, messages: Messages, of: Conversation, as_prompt: bool) -> str:
         if not self.tokenizer.chat_template:
             raise UserError(
@@ -45,6 +58,8 @@ class ChatTemplate:
         arguments = {**self.arguments, **of.template_kwargs}
         for name in (name for name in arguments if name not in str(self.tokenizer.chat_template)):
             log.warn(f"The chat template has no use for the argument {name}.")
+        if self._reads_only_parts:
+            messages = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
         try:
             options = {"tools": of.tools, **arguments, "tokenize": False, "add_generation_prompt": as_prompt}
             return self.tokenizer.apply_chat_template(messages, **options)

@@ -8,7 +8,12 @@ from transformers import PreTrainedModel
 from dschat.utils.model.families import backbone_of, is_wrapper
 from dschat.utils.model.files.source import ModelSource
 
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 
 
 def tower_names(model: PreTrainedModel) -> list[str]:
