@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 import torch
-from random_models import TINY, config_of, save_actor, save_reward_model, save_rows
+from random_models import TINY, config_of, save_actor, save_reward_model, save_rows, save_tokenizer
 
 from dschat.cli import COMMANDS
 from dschat.entry import run_module
@@ -152,6 +152,8 @@ def measure(folder: Path, command: str, ranks: int, actor: str, reward: str | No
     rows = save_rows(folder / "rows.jsonl", [length] * 16, with_answers=command != "rlhf")
     argv = ["--data_path", rows, "--data_split", "1,1,1", "--max_steps", "2", "--num_warmup_steps", "0", *flags.split()]
     argv += ["--eval_data_path", save_rows(folder / "held_out.jsonl", [length], with_answers=command != "rlhf")]
+    save_tokenizer(folder / "tokenizer", tokens)  # beside some configs, transformers would take it for another kind
+    argv += ["--tokenizer_name_or_path", str(folder / "tokenizer")]
     if reward:
         critic = save_reward_model(folder / f"{reward}-reward", shape(reward), tokens)
         argv += ["--actor_model_name_or_path", model, "--critic_model_name_or_path", critic]

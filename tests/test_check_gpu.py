@@ -3,11 +3,14 @@
 import re
 import sys
 import time
+from dataclasses import replace
 
 import check_gpu
 import psutil
 import pytest
 import tiny
+from benchmark.counting import count_sharing
+from benchmark.sharing_workloads import SHARING_WORKLOADS
 from check_gpu import Part
 
 
@@ -45,3 +48,9 @@ def test_the_benchmark_runs_at_tiny_sizes(workload, capsys, monkeypatch, tmp_pat
     assert "Pretend card" in out and ("Fallbacks: none." in out or workload == "steps")
     # TRL is no requirement, and DeepSpeed's own graphs use parts of CUDA that are not pretended.
     assert set(re.findall(r"^\| (\w+).* not measured", out, re.M)) <= {"TRL", "HybridEngineRollout"}, out
+
+
+def test_the_counted_products_of_a_small_update_are_the_floors():
+    small = replace(SHARING_WORKLOADS["G"], prompts=2, answers=2, prompt_tokens=32, answer_tokens=32)
+    excess = re.search(r"\(([-+][\d.]+)%\)", count_sharing(small)["TFLOP of the training pass's products"])
+    assert abs(float(excess[1])) < 5

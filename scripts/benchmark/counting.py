@@ -140,7 +140,8 @@ def _cache_peak(workload: SharingWorkload, chunks: Chunks, lengths: list[list[in
         for prompt, group in enumerate(lengths)
         for n, length in enumerate(group)
     }
-    cache = PagedCache(model, states_of(model, META), PAGE_TOKENS, META)
+    with overridden(rotary, _turn=turn):
+        cache = PagedCache(model, states_of(model, META), PAGE_TOKENS, META)
     rollout = Rollout(cache, list(episodes), sampling, chunks)
 
     def read(rows: int, steps: int) -> tuple[list[list[int]], list[list[float]]]:

@@ -15,7 +15,7 @@ from dschat.utils.model.checks import check_training_paths, short_copy
 from dschat.utils.model.compiling import compile_layers
 from dschat.utils.model.experts import quantize_experts
 from dschat.utils.model.families import family_of
-from dschat.utils.model.files.loading import load_mapped, place, reference_of
+from dschat.utils.model.files.loading import load_mapped, place, quiet_transformers, reference_of
 from dschat.utils.model.lora import adapters_off, routed_weights
 from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel, has_dropout
 from dschat.utils.model.spec import ModelSpec
@@ -46,7 +46,8 @@ class Builder:
         torch.manual_seed(self.config.seed)
         model = load_mapped(spec, self.dtype, ranks.device())
         if not isinstance(model, Classifier):
-            self._choose_paths(model, spec, with_dropout, sampling)
+            with quiet_transformers():
+                self._choose_paths(model, spec, with_dropout, sampling)
         if spec.four_bit_experts and model.paths.own_experts:
             quantize_experts(model, self.dtype, ranks.device())
         if spec.four_bit and any(own.ndim == 3 for own in routed_weights(model)):

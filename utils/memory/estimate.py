@@ -78,8 +78,10 @@ class Estimator:
         return [*self.workload.notes, *guesses]
 
     def computed_tokens(self, items: int) -> int:
-        """In training, at the longest."""
-        return self.workload.tree_tokens(items) if self.trains_on_trees else items * self.workload.item_tokens
+        """In training, at the longest. A batch may start within a group, unless one rank takes even parts of each."""
+        load = self.workload
+        may_straddle = self.machine.ranks > 1 or load.group_size % load.items > 0
+        return load.tree_tokens(items, may_straddle) if self.trains_on_trees else items * load.item_tokens
 
     def estimate(self, chunks: Chunks) -> Estimate:
         self._gpu: PhaseBytes = {phase: Counter() for phase in self.phases}

@@ -59,9 +59,9 @@ class Workload:
     def group_size(self) -> int:
         return self.rollouts.group_size if self.rollouts else 1
 
-    def tree_tokens(self, items: int) -> int:
+    def tree_tokens(self, items: int, may_straddle: bool = True) -> int:
         """The most that are computed for so many neighbours. Only a group's answers are sure to share anything."""
-        groups = math.ceil(items / self.group_size) + (items % self.group_size > 0)  # a batch may start within one
+        groups = math.ceil(items / self.group_size) + (may_straddle and items % self.group_size > 0)
         shared = max(0, items - groups) * self.rollouts.prompt_tokens if self.rollouts else 0
         return items * self.item_tokens - shared * is_worth_sharing(shared, items * self.item_tokens)
 

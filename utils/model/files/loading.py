@@ -31,8 +31,8 @@ AUTO_CLASSES = {"language": AutoModelForCausalLM, "value": AutoModel, "classifie
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """transformers' load report calls a value head unexpected; we check the keys ourselves."""
+def quiet_transformers() -> Iterator[None]:
+    """It would call a value head unexpected, and warn of slow layers that only the start-up check runs."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -62,7 +62,7 @@ def _model_class(spec: ModelSpec) -> Any:
 
 def _from_config(spec: ModelSpec, **options: Any) -> PreTrainedModel:
     model_class = _model_class(spec)
-    with torch.device("meta"), _quiet():
+    with torch.device("meta"), quiet_transformers():
         if issubclass(model_class, PreTrainedModel):
             return model_class(_config(spec))
         try:
@@ -94,7 +94,7 @@ def _pretrained(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Pr
     if source.kind == "value":
         options["key_mapping"] = {BACKBONE_PREFIX: ""}
     try:
-        with _quiet():
+        with quiet_transformers():
             model, report = _model_class(spec).from_pretrained(
                 source.name, config=_config(spec), trust_remote_code=source.trust_remote_code,
                 output_loading_info=True, ignore_mismatched_sizes=True, **options,
@@ -132,7 +132,7 @@ def _grow_embeddings(model: PreTrainedModel, vocabulary: int) -> None:
     """New rows start as the mean row, which is the same on every rank and in every copy."""
     rows = len(model.get_input_embeddings().weight)
     if vocabulary > rows:
-        with _quiet():
+        with quiet_transformers():
             model.resize_token_embeddings(vocabulary, pad_to_multiple_of=8, mean_resizing=False)
         for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
             layer.weight.data[rows:] = layer.weight.data[:rows].mean(0, dtype=torch.float32)
