@@ -34,8 +34,9 @@ def generate_plainly(
         live = ~torch.isin(sequences[:, ids.shape[1] :], stop_ids).any(1)
         return torch.full_like(live, not agree(int(live.sum()) * (len(logprobs) < room)))
 
+    caches = not ids.shape[1] <= model.rope_switch < ids.shape[1] + room  # transformers 5.17's goes wrong at the switch
     # The folder's own generation defaults must not leak in.
-    settings = GenerationConfig(max_new_tokens=sampling.max_tokens, do_sample=False, use_cache=True, pad_token_id=0)
+    settings = GenerationConfig(max_new_tokens=sampling.max_tokens, do_sample=False, use_cache=caches, pad_token_id=0)
     hooks = {
         "logits_processor": LogitsProcessorList([choose]),
         "stopping_criteria": StoppingCriteriaList([all_stopped]),

@@ -103,6 +103,8 @@ def _pretrained(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Pr
     except (OSError, ValueError) as error:
         raise UserError(f"{source.label} does not load as the {spec.role}: {brief(error)}") from None
     quantized.require_scales(source, report["unexpected_keys"])
+    if source.quantization in quantized.DEQUANTIZED:
+        model._weight_conversions = None  # or transformers 5.17 would try to undo the dequantizing when it is saved
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{source.label} lacks {len(missing)} of the {spec.role}'s weights, such as {missing[0]}.")
     if mismatched := sorted(report["mismatched_keys"]):
