@@ -1,5 +1,6 @@
 """Every shape in tiny-families.json, against plain transformers and peft in the class that it is published in."""
 
+import gc
 import json
 import shutil
 from dataclasses import replace
@@ -132,6 +133,13 @@ def test_any_other_change_to_the_logits_takes_the_plain_path(actor):
     model = models.load(actor)
     model.model.register_forward_hook(lambda *call: replace(call[2], logits=call[2].logits.clamp(-50, 50)))
     assert not checks.check_training_paths(model, "actor").sliced_head and "more than a scale" in log.warnings[0]
+
+
+@pytest.mark.parametrize("name", ["gemma4", "deepseek_v3"])
+def test_stored_buffers_and_towers_do_not_keep_the_file_mapped(tmp_path, name):
+    model = models.load(tiny.shaped_model(tmp_path, name))
+    gc.collect()
+    assert list(model.buffers()) and str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
 def test_a_model_that_sees_later_tokens_is_refused_by_name(tmp_path):

@@ -219,8 +219,10 @@ def place_tensor(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> No
 
 def place_buffers(model: nn.Module, device: torch.device) -> None:
     """Buffers keep their type: rotary frequencies must stay fp32."""
-    for buffer in model.buffers():
-        buffer.data = buffer.data.to(device, copy=True)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            # A new tensor, since a loaded buffer is a view, whose base would keep the whole file mapped.
+            module._buffers[name] = buffer.detach().to(device, copy=True)
 
 
 def place(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
