@@ -36,7 +36,7 @@ from dschat.utils.rollout.joining import projection_groups
 
 FOUR_BIT_BYTES = 0.516  # a weight, with its share of the doubly quantized scales
 LOGIT_CHANGERS = ()  # config keys that rule out slicing; the start-up check measures any scale and cap
-UNTRACED_MARGIN = 1.5
+UNTRACED_MARGIN = 1.75
 MOST_ROUTES = 10  # for each token, where that cannot be traced
 
 
