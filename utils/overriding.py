@@ -1,7 +1,9 @@
 """Attributes that change for the length of a block."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 
 @contextmanager
@@ -16,3 +18,13 @@ def overridden(target: object, **attributes: object) -> Iterator[None]:
         for name in attributes:
             del own[name]
         own.update(before)
+
+
+def overridden_in_thread(target: object, **functions: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Other threads keep the stock functions: a reward function may be running a model of the same family in one."""
+    thread = threading.get_ident()
+
+    def by_thread(own: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (own if threading.get_ident() == thread else stock)(*args, **kwargs)
+
+    return overridden(target, **{name: by_thread(own, getattr(target, name)) for name, own in functions.items()})

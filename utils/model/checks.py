@@ -12,7 +12,7 @@ from dschat.utils.errors import UserError, brief
 from dschat.utils.model import rotary
 from dschat.utils.model.experts import NAME as EXPERTS
 from dschat.utils.model.experts import experts_run_by, fused_experts
-from dschat.utils.model.families import FAMILIES, family_of, layer_kinds, layers_of
+from dschat.utils.model.families import FAMILIES, family_code, family_of, layer_kinds, layers_of
 from dschat.utils.model.files.loading import place, sharing_copy
 from dschat.utils.model.flash_check import check_flash, check_flash_over_trees
 from dschat.utils.model.head_check import head_paths
@@ -104,7 +104,7 @@ def _check_flash(model: PackedModel, with_dropout: bool) -> None:
 
 def check_rotary(model: PackedModel) -> None:
     """On the model's own heads and angles. In its output, a wrong turn could hide below the rounding of 16 bits."""
-    code, pack, calls = rotary.family_code(model.model), _whole_pack(model, probe_texts(model)), []
+    code, pack, calls = family_code(model.model), _whole_pack(model, probe_texts(model)), []
     stock = code.apply_rotary_pos_emb
 
     def note(*tensors: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,10 @@
 """What differs between model families, found from the `model_type` of the text model's config."""
 
 import re
+import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from types import ModuleType
 
 from torch import nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig, PreTrainedModel
@@ -59,6 +61,10 @@ def as_text_model(name: str) -> str:
 def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
     """From token ids to the last hidden states."""
     return (model.get_decoder() if is_wrapper(model.config) else model).base_model
+
+
+def family_code(model: PreTrainedModel) -> ModuleType:
+    return sys.modules[type(backbone_of(model)).__module__]
 
 
 def family_of(model: PreTrainedModel) -> Family:

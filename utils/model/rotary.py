@@ -1,17 +1,14 @@
 """Puts the rotary kernel in place of a family's own `apply_rotary_pos_emb`, which takes ten or twelve launches."""
 
-import sys
-import threading
 from contextlib import AbstractContextManager
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from dschat.utils.model.families import backbone_of
-from dschat.utils.overriding import overridden
+from dschat.utils.model.families import family_code
+from dschat.utils.overriding import overridden_in_thread
 
 
 def _turn(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: float) -> tuple[Tensor, Tensor]:
@@ -38,15 +35,5 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     return tuple(tensor.transpose(0, 1)[None] for tensor in _Rotation.apply(*by_token, cos[0], sin[0]))
 
 
-def family_code(model: PreTrainedModel) -> ModuleType:
-    return sys.modules[type(backbone_of(model)).__module__]
-
-
 def own_rotary(model: PreTrainedModel) -> AbstractContextManager[None]:
-    """For this thread alone: a reward function may be running a model of the same family in another."""
-    stock, thread = family_code(model).apply_rotary_pos_emb, threading.get_ident()
-
-    def choose(*tensors: Tensor) -> tuple[Tensor, ...]:
-        return (rotate if threading.get_ident() == thread else stock)(*tensors)
-
-    return overridden(family_code(model), apply_rotary_pos_emb=choose)
+    return overridden_in_thread(family_code(model), apply_rotary_pos_emb=rotate)

@@ -1,14 +1,14 @@
 """Puts our functions in place of the two through which such a layer mixes tokens, in its family's module."""
 
-import sys
-import threading
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
-from dschat.utils.overriding import overridden
+from dschat.utils.model.families import family_code
+from dschat.utils.overriding import overridden_in_thread
 
 CONVOLUTION, DELTA_RULE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
 
@@ -32,14 +32,11 @@ class Recur(Protocol):
     def delta_rule(self, deltas: Deltas) -> Tensor: ...
 
 
-def is_recurrent(backbone: nn.Module) -> bool:
-    return all(hasattr(sys.modules[type(backbone).__module__], name) for name in (CONVOLUTION, DELTA_RULE))
+def is_recurrent(backbone: PreTrainedModel) -> bool:
+    return all(hasattr(family_code(backbone), name) for name in (CONVOLUTION, DELTA_RULE))
 
 
-def own_recurrence(backbone: nn.Module, recur: Recur) -> AbstractContextManager[None]:
-    """For this thread alone: a reward function may be running a model of the same family in another."""
-    code, thread = sys.modules[type(backbone).__module__], threading.get_ident()
-
+def own_recurrence(backbone: PreTrainedModel, recur: Recur) -> AbstractContextManager[None]:
     def convolve(
         inputs: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Any = None, **_: Any
     ) -> Tensor:
@@ -50,8 +47,5 @@ def own_recurrence(backbone: nn.Module, recur: Recur) -> AbstractContextManager[
     def delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **_: Any) -> tuple[Tensor, None]:
         return recur.delta_rule(Deltas(*(own.squeeze(0) for own in (query, key, value, g, beta))))[None], None
 
-    def in_this_thread(own: Any, stock: Any) -> Any:
-        return lambda *args, **kwargs: (own if threading.get_ident() == thread else stock)(*args, **kwargs)
-
-    functions = {CONVOLUTION: convolve, DELTA_RULE: delta_rule}
-    return overridden(code, **{name: in_this_thread(own, getattr(code, name)) for name, own in functions.items()})
+    functions: dict[str, Any] = {CONVOLUTION: convolve, DELTA_RULE: delta_rule}
+    return overridden_in_thread(family_code(backbone), **functions)
