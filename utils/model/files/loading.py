@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -71,9 +71,9 @@ def _from_config(spec: ModelSpec, **options: Any) -> PreTrainedModel:
             raise UserError(f"{spec.source.label} cannot be the {spec.role}: {brief(error)}") from None
 
 
-def _stored_dtype(source: ModelSource) -> torch.dtype:
+def _stored_dtype(stored: Mapping[str, Tensor]) -> torch.dtype:
     sizes: Counter[torch.dtype] = Counter()
-    for tensor in source.tensors().values():
+    for tensor in stored.values():
         if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.ndim <= 2:
             sizes[tensor.dtype] += tensor.numel()
     return max(sizes, key=sizes.__getitem__, default=torch.float32)
@@ -81,8 +81,9 @@ def _stored_dtype(source: ModelSource) -> torch.dtype:
 
 def _pretrained(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
     source = spec.source.base
+    stored = {name: tensor.to("meta") for name, tensor in source.tensors().items()}
     # Asking for the stored type leaves every tensor a view of the mapped file.
-    options: dict[str, Any] = {"dtype": _stored_dtype(source), **quantized.dequantizing_options(source)}
+    options: dict[str, Any] = {"dtype": _stored_dtype(stored), **quantized.dequantizing_options(source)}
     if spec.four_bit:
         quantization = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
@@ -102,7 +103,7 @@ def _pretrained(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Pr
             )  # fmt: skip
     except (OSError, ValueError) as error:
         raise UserError(f"{source.label} does not load as the {spec.role}: {brief(error)}") from None
-    quantized.require_scales(source, report["unexpected_keys"])
+    quantized.require_scales(source, stored, report["unexpected_keys"])
     if source.quantization in quantized.DEQUANTIZED:
         model._weight_conversions = None  # or transformers 5.17 would try to undo the dequantizing when it is saved
     if missing := sorted(report["missing_keys"]):

@@ -1,6 +1,6 @@
 """Folders whose weights are stored as codes. Cast without their scales, the codes would be another model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -32,9 +32,8 @@ def dequantizing_options(source: ModelSource) -> dict[str, Any]:
     return {"quantization_config": getattr(transformers, DEQUANTIZED[source.quantization])(dequantize=True)}
 
 
-def require_scales(source: ModelSource, unused: Iterable[str]) -> None:
-    """Given the names of the stored tensors that loading did not use."""
-    tensors = source.tensors()
+def require_scales(source: ModelSource, tensors: Mapping[str, torch.Tensor], unused: Iterable[str]) -> None:
+    """Given its stored tensors, and the names of those that loading did not use."""
     codes = [name for name, tensor in tensors.items() if tensor.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)]
     if codes and not source.quantization:
         raise UserError(f"{source.label} holds FP8 codes, such as {codes[0]}, but has no quantization_config.")
