@@ -35,7 +35,7 @@ from dschat.utils.model.states import RECURRENT, LayerStates
 from dschat.utils.rollout.joining import projection_groups
 
 FOUR_BIT_BYTES = 0.516  # a weight, with its share of the doubly quantized scales
-LOGIT_CHANGERS = ()  # config keys that rule out slicing; the start-up check measures any scale and cap
+LOGIT_CHANGERS = ()  # a released name; no config key rules out slicing, since the start-up check measures the head
 UNTRACED_MARGIN = 1.75
 MOST_ROUTES = 10  # for each token, where that cannot be traced
 
@@ -84,7 +84,7 @@ class Footprint:
 
 def _gathered_key_bytes(heads: Heads, on_cuda: bool) -> int:
     """The key and value, their gradients, and either a second copy of those or, in flash attention, one a head."""
-    pair, group = heads.key[0].nbytes + heads.value[0].nbytes, heads.query.shape[1] // heads.key.shape[1]
+    pair, group = heads.pair_bytes, heads.query.shape[1] // heads.key.shape[1]
     return pair * (2 + (group if on_cuda else 1))
 
 
@@ -183,7 +183,7 @@ def _footprint(spec: ModelSpec, dtype: torch.dtype, tokens: int, with_dropout: b
         gathered_key=max((_gathered_key_bytes(heads, on_cuda) for heads in calls), default=0),
         window=max(cache),
         sliding_kv=sum(own for window, own in cache.items() if window > 0),
-        widest_kv=max((heads.key[0].nbytes + heads.value[0].nbytes for heads in calls), default=0),
+        widest_kv=max((heads.pair_bytes for heads in calls), default=0),
         row_states=cache[RECURRENT],
         widest_state=4 * max(map(math.prod, states.state_shapes), default=0),
         scan_per_token=max(scans, default=0),

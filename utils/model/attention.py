@@ -32,6 +32,11 @@ class Heads:
     dropout: float
     sinks: Tensor | None = None  # [heads] in fp32: the score of one more key, whose value is zero
 
+    @property
+    def pair_bytes(self) -> int:
+        """Of one token's key and value."""
+        return self.key[0].nbytes + self.value[0].nbytes
+
 
 Attend = Callable[[Heads], Tensor]
 

@@ -60,7 +60,7 @@ class LayerStates:
         """For a token, and under RECURRENT for a row."""
         sizes: Counter[int] = Counter()
         for heads in map(self.attention.__getitem__, set(self.owners.values())):
-            sizes[heads.window] += heads.key[0].nbytes + heads.value[0].nbytes
+            sizes[heads.window] += heads.pair_bytes
         states = sum(4 * heads * keys * values for heads, keys, values in self.state_shapes)
         return sizes + Counter({RECURRENT: states + sum(own.nbytes for own in self.convolutions)})
 
