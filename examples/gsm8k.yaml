@@ -3,7 +3,6 @@ model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct
 data_path: openai/gsm8k:main
 reward_function: examples/gsm8k.py:correct
 system_prompt: Work step by step, and put the final answer in \boxed{}.
-max_prompt_seq_len: 320
 eval_steps: 50
 eval_prompts: 256
 eval_samples: 4

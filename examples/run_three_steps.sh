@@ -19,6 +19,4 @@ ROWS
 sed 's/"chosen"/"unused"/; s/"rejected"/"answer"/' $OUTPUT/pairs.jsonl | head -n 150 > $OUTPUT/gloomy.jsonl
 exec python3 e2e_rlhf.py --actor-model EleutherAI/pythia-70m --reward-model EleutherAI/pythia-70m --output-dir $OUTPUT \
   --data_path $OUTPUT/pairs.jsonl --sft_only_data_path $OUTPUT/gloomy.jsonl --max_prompt_seq_len 16 --max_answer_seq_len 8 \
-  --max_steps 12 --num_warmup_steps 2 --learning_rate 2e-5 --actor_learning_rate 2e-6 --critic_learning_rate 2e-6 \
-  --per_device_generation_batch_size 16 --per_device_training_batch_size 16 --whiten_advantages --eval_steps 12 \
-  --clip_reward_value 20 "$@"
+  --max_steps 12 --whiten_advantages --eval_steps 12 "$@"

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import nullcontext, redirect_stdout
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -50,7 +51,9 @@ def metrics(folder: Path, name: str) -> list[Any]:
 
 def kills(folder: Path) -> None:
     """20 SIGKILLs, every other one aimed at a save; then the same weights as an unbroken run."""
-    flags, draw, in_saves = "--enable_ema --save_steps 1 --resume", random.Random(0), 0
+    flags = "--enable_ema --save_steps 1 --resume"
+    draw = random.Random(0)
+    in_saves = 0
 
     def saved() -> int:
         return max(
@@ -58,13 +61,16 @@ def kills(folder: Path) -> None:
         )
 
     for kill in range(20):
-        before, process = saved(), ppo(folder, "killed", f"{flags} --max_steps 100000")
+        before = saved()
+        process = ppo(folder, "killed", f"{flags} --max_steps 100000")
         while saved() == before or (kill % 2 and not list(folder.glob("killed/checkpoints/*.partial"))):
             assert process.poll() is None, "the run did not resume"
             time.sleep(0.002)
         time.sleep(draw.uniform(0, 0.02 if kill % 2 else 0.5))
-        process.kill(), process.wait()
-        in_saves += any(path.suffix for path in folder.glob("killed/checkpoints/*"))
+        process.kill()
+        process.wait()
+        if any(path.suffix for path in folder.glob("killed/checkpoints/*")):
+            in_saves += 1
     steps = saved() + 1
     assert all(ppo(folder, name, f"{flags} --max_steps {steps}").wait() == 0 for name in ("killed", "unbroken"))
     for role in ("actor", "critic", "actor_ema"):
@@ -78,12 +84,14 @@ def save_time(folder: Path) -> None:
     from dschat.step1_supervised_finetuning.main import main
     from dschat.utils.runtime import checkpoints
 
-    save, seconds = checkpoints.save_checkpoint, {True: list[float](), False: list[float]()}
+    save = checkpoints.save_checkpoint
+    seconds = {True: list[float](), False: list[float]()}
 
     def timed(*arguments: Any) -> Path:
         checks = arguments[1]["step"] % 4 < 2  # two by two, since a disk is often slow on every other save
         with nullcontext() if checks else patch.object(checkpoints, "file_digest", lambda file: ""):
-            started, saved = time.perf_counter(), save(*arguments)
+            started = time.perf_counter()
+            saved = save(*arguments)
         seconds[checks].append(time.perf_counter() - started)
         return saved
 
@@ -122,7 +130,8 @@ def many_rollouts(folder: Path) -> None:
             f"{4 * prompts} --actor_zero_stage 1"
         )
         assert ppo(folder, "out", flags, TWO_RANKS).wait() == 0
-        sizes, seconds = metrics(folder / "out", "host_rss_gib"), sorted(metrics(folder / "out", "update_s"))[20]
+        sizes = metrics(folder / "out", "host_rss_gib")
+        seconds = sorted(metrics(folder / "out", "update_s"))[20]
         print(
             f"{8 * prompts} rollouts: {seconds:.2f} s an update; {sizes[19]:.3f} GiB a rank at "
             f"update 20, {sizes[-1]:.3f} at 40."
@@ -133,12 +142,12 @@ def many_rollouts(folder: Path) -> None:
 def load_on_rank(model: str) -> None:
     import threading
 
-    from dschat.utils.config import RunConfig
+    from dschat.utils.chunks import Chunks
+    from dschat.utils.configs import ComputeConfig
     from dschat.utils.engine import zero
     from dschat.utils.engine.building import Builder
     from dschat.utils.model.files.source import ModelSource
     from dschat.utils.model.spec import ModelSpec, Tuning
-    from dschat.utils.packing import Chunks
 
     def private() -> int:
         memory = psutil.Process().memory_info()
@@ -155,7 +164,7 @@ def load_on_rank(model: str) -> None:
     spec = ModelSpec(
         "actor", ModelSource(model, ""), "language", tuning=Tuning("", lora_dim=8, only_lora=True), zero_stage=3
     )
-    Builder(RunConfig(), Chunks(), 1).trained(spec)
+    Builder(ComputeConfig(), Chunks()).trained(spec)
     size = Path(model, "model.safetensors").stat().st_size
     print(
         f"Loading {size / 1e6:.0f} MB on two ZeRO-3 ranks peaks "
@@ -174,16 +183,20 @@ def load_peak(folder: Path) -> None:
 def prepare_rows(file: str, model: str) -> None:
     from transformers import AutoTokenizer
 
-    from dschat.step1_supervised_finetuning.main import ASSISTANT_TURNS, WHOLE_TEXTS
-    from dschat.utils.config import DataFlags
-    from dschat.utils.data.rows import load_rows
+    from dschat.utils.data.format import Format
+    from dschat.utils.data.purposes import ASSISTANT_TURNS, WHOLE_TEXTS
+    from dschat.utils.data.rows import Data
     from dschat.utils.data.tokenizing import RowEncoder
-    from dschat.utils.memory.machine import GIB, peak_host_bytes
+    from dschat.utils.flags.shared import DataFlags
+    from dschat.utils.plan.machine import GIB, peak_host_bytes
 
-    tokenizer, purpose = AutoTokenizer.from_pretrained(model), ASSISTANT_TURNS if "chats" in file else WHOLE_TEXTS
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    purpose = ASSISTANT_TURNS if "chats" in file else WHOLE_TEXTS
     gc.freeze()  # as a run has done by now
-    tokenizer.chat_template, start = CHAT_TEMPLATE, time.perf_counter()
-    load_rows(DataFlags(data_path=(file,), data_output_path=f"{file}.cache"), RowEncoder(tokenizer, purpose, 512), None)
+    tokenizer.chat_template = CHAT_TEMPLATE
+    start = time.perf_counter()
+    flags = DataFlags(data_path=(file,), data_output_path=f"{file}.cache")
+    Data(flags, RowEncoder(tokenizer, purpose, 512), Format(tokenizer).with_flags(flags)).rows(512)
     print(
         f"{Path(file).stem}: {time.perf_counter() - start:.1f} s, peak {peak_host_bytes() / GIB:.2f} GiB.",
         file=sys.stderr,
@@ -201,7 +214,8 @@ def data_scaling(folder: Path) -> None:
         with (file := folder / f"1000 chats of {turns} turns.jsonl").open("w") as stream:
             for start in range(1000):
                 said = [text for row in texts[start : start + turns] for text in (row["prompt"], row["chosen"])]
-                chat = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(said)]
+                roles = cycle(["user", "assistant"])
+                chat = [{"role": next(roles), "content": text} for text in said]
                 print(json.dumps({"messages": chat}), file=stream)
         files.append(str(file))
     for name in files:

@@ -22,6 +22,7 @@ from random_models import TINY, config_of, save_actor, save_reward_model, save_r
 
 from dschat.cli import COMMANDS
 from dschat.entry import run_module
+from dschat.utils.flags import command_line
 from dschat.utils.model import lora
 from dschat.utils.runtime.run import Run
 
@@ -136,13 +137,15 @@ def run_with_grown_adapters(command: str, argv: list[str]) -> None:
     def add_grown(model: torch.nn.Module, tuning: object) -> None:
         add(model, tuning)
         for layer in lora.lora_layers(model).values():
-            down, up = layer.lora_A[lora.ADAPTER].weight.data, layer.lora_B[lora.ADAPTER].weight.data.normal_()
-            size = lora.weight_update(layer, down, up, slice(8)).std()
+            down = layer.lora_A[lora.ADAPTER].weight.data
+            up = layer.lora_B[lora.ADAPTER].weight.data.normal_()
+            size = layer.scaling[lora.ADAPTER] * (up[:8] @ down).std()
             up *= 0.1 * layer.base_layer.weight[:8].float().std() / size
 
     lora.add_fresh_adapters = add_grown
     Run.save_model = lambda *_: None  # the peak is taken before it
-    run_module(f"dschat.{COMMANDS[command][0]}", argv)
+    command_line.is_script = True  # so that embeddings and norms train beside adapters, as under the launchers
+    run_module(f"dschat.{COMMANDS[command][0]}", [*argv, "--save_minutes", "0"])
 
 
 def measure(folder: Path, command: str, ranks: int, actor: str, reward: str | None, flags: str) -> tuple[float, float]:
@@ -184,18 +187,21 @@ def main() -> int:
     parser.add_argument("--folder", type=Path, default=ROOT / "output/check_plan")
     parser.add_argument("--tiny", action="store_true", help="Rehearse the card's settings, and judge no error.")
     args = parser.parse_args()
-    settings, (low, high) = (GPU_SETTINGS, (-3, 10)) if torch.cuda.is_available() else (CPU_SETTINGS, (-15, 15))
+    on_gpu = torch.cuda.is_available()
+    settings = GPU_SETTINGS if on_gpu else CPU_SETTINGS
+    low, high = (-3, 10) if on_gpu else (-15, 15)
     print("| Setting | Model | Ranks | Planned GiB | Measured GiB | Error |\n|---|---|---|---|---|---|")
     misses = 0
     for name, setting in settings.items():
         if re.search(args.only, name):
             command, ranks, *shapes, flags = setting
-            shapes = [shape and TINY * args.tiny + shape for shape in shapes]
-            planned, measured = measure(
-                args.folder, command, ranks, *shapes, f"{flags} {PPO.format(8, 8, 2) * args.tiny}"
-            )
+            if args.tiny:
+                shapes = [shape and TINY + shape for shape in shapes]
+                flags += f" {PPO.format(8, 8, 2)}"
+            planned, measured = measure(args.folder, command, ranks, *shapes, flags)
             error = 100 * (planned / measured - 1)
-            misses += not (low <= error <= high or args.tiny)
+            if not args.tiny and not low <= error <= high:
+                misses += 1
             print(
                 f"| {name} | {setting[2]} | {setting[1]} | {planned:.2f} | {measured:.2f} | {error:+.0f}% |", flush=True
             )

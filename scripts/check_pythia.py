@@ -17,16 +17,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dschat.utils.packing import Pack
 from dschat.utils.rollout.decode_check import check_decoding
-from dschat.utils.rollout.sampler import Sampling
+from dschat.utils.rollout.sampling import Sampling
 
-NAME, CUDA = "EleutherAI/pythia-70m", torch.device("cuda")
+NAME = "EleutherAI/pythia-70m"
+CUDA = torch.device("cuda")
 
 
 @torch.no_grad()
 def perplexity_over_fp32s(file: str) -> float:
     """Prints several perplexities, and gives ours in bf16 as a multiple of the exact one."""
     ids = AutoTokenizer.from_pretrained(NAME).encode((ROOT / file).read_text())[:2560]
-    texts, logprobs = [ids[start : start + 256] for start in range(0, len(ids), 256)], {}
+    texts = [ids[start : start + 256] for start in range(0, len(ids), 256)]
+    logprobs = {}
     for dtype in (torch.float32, torch.bfloat16):
         stock = AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype, use_kernels=False).to(CUDA)
         logprobs[f"transformers in {dtype}"] = torch.cat([models.plain_logprobs(stock, text) for text in texts])
@@ -43,12 +45,12 @@ def main() -> bool:
     perplexity_over_fp32s("LICENSE")  # it knows this text by heart, which shows what rounding its attention costs
     model = models.load(NAME, torch.bfloat16, CUDA)
     print(f"With the right kernels: {model.paths}")
-    is_right &= model.paths.decoding == "graph"
+    is_right = is_right and model.paths.decoding == "graph"
     for name, kernel in kernel_cases.broken_kernels().items():
         with patch("dschat.utils.model.kernels.decode_kernel.decode_attention", kernel):
             is_rejected = check_decoding(model, Sampling(4, (0,)), with_graphs=False) == "cache"
         print(f"A decode kernel with {name}: {'rejected' if is_rejected else 'ACCEPTED'}")
-        is_right &= is_rejected
+        is_right = is_right and is_rejected
     return is_right
 
 

@@ -17,7 +17,8 @@ from dschat.utils.model.states import LayerStates, trace_layers
 
 
 def family_row(name: str, model: LanguageModel) -> str:
-    paths, family = model.paths, FAMILIES.get(model.backbone.config.model_type)
+    paths = model.paths
+    family = FAMILIES.get(model.backbone.config.model_type)
     states = LayerStates() if paths.packing == "plain" else trace_layers(model, 1, model.device)
     calls = states.attention.values()
     traits = {

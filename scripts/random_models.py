@@ -1,11 +1,14 @@
 """Model folders with random weights of real shapes, and prompts of exact lengths, for the measuring scripts."""
 
+import copy
 import json
 import random
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import save_file
@@ -13,7 +16,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from dschat.utils.model.families import output_width
+from dschat.utils.model.files import loading
 from dschat.utils.model.files.source import known_shapes
+from dschat.utils.model.spec import ModelSpec
 
 EOS = 0
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -57,18 +62,47 @@ def save_tokenizer(folder: Path, size: int) -> None:
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>", pad_token="<pad>").save_pretrained(folder)
 
 
-def save_actor(folder: Path, config: Any, tokens: int | None = None, edit: Callable[[Any], None] | None = None) -> str:
+Edit = Callable[[Any], None]
+_unsaved: dict[str, Edit | None] = {}  # by folder, the edit of each model that is built when a run loads it
+
+
+def _built(config: Any, edit: Edit | None) -> Any:
+    torch.manual_seed(0)
+    with DEVICE, torch.no_grad():
+        model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+        if edit:
+            edit(model)
+    return model
+
+
+def save_actor(
+    folder: Path, config: Any, tokens: int | None = None, edit: Edit | None = None, with_weights: bool = True
+) -> str:
+    """Without weights, it can be loaded only by dschat, and only inside `building_unsaved_models`."""
+    if not with_weights:
+        folder = folder.with_name(f"{folder.name}-unsaved").resolve()
+        _unsaved[str(folder)] = edit
     if not (folder / "tokenizer.json").exists():
-        torch.manual_seed(0)
-        with DEVICE, torch.no_grad():
-            model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
-            if edit:
-                edit(model)
-        model.save_pretrained(folder, max_shard_size="4GB")
-        del model
+        if with_weights:
+            _built(config, edit).save_pretrained(folder, max_shard_size="4GB")
+        else:
+            config.save_pretrained(folder)
+            save_file({"placeholder": torch.zeros(1, dtype=DTYPE)}, folder / "model.safetensors", {"format": "pt"})
         save_tokenizer(folder, tokens or config.vocab_size)
         torch.cuda.empty_cache()
     return str(folder)
+
+
+def building_unsaved_models() -> AbstractContextManager[Any]:
+    """On the device. Writing 16 GB to a disk, and reading it back for its digest and its weights, can take minutes."""
+    read = loading._pretrained
+
+    def build_or_read(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Any:
+        if spec.source.name in _unsaved:
+            return _built(copy.deepcopy(spec.source.config), _unsaved[spec.source.name])
+        return read(spec, dtype, device)
+
+    return patch.object(loading, "_pretrained", build_or_read)
 
 
 def save_reward_model(folder: Path, config: Any, tokens: int | None = None) -> str:

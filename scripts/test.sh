@@ -10,10 +10,28 @@ source "$(dirname "$0")/venv.sh"
 [[ $# -eq 0 || $* == --quick ]] || exec pytest "$@"
 
 export CUDA_VISIBLE_DEVICES=
-pytest=(pytest -q -n 2 --dist loadgroup)
+on_cpu=(pytest -q -n 2 --dist loadgroup)
 ruff check .
 ruff format --check --quiet .
-[[ $# -eq 0 ]] || exec "${pytest[@]}" tests/test_{oracle,maths,layers,data_*,packed_models,rollout,python_api}.py
-mypy
-"${pytest[@]}"
-exec bash scripts/on_pretend_card.sh "${pytest[@]}" -m "gpu or pretend"
+[[ $# -eq 0 ]] || exec "${on_cpu[@]}" tests/test_{oracle,maths,layers,data_*,packed_models,rollout,python_api}.py
+
+# mypy and the pretend card run beside the tests on CPU, and use the time in which those wait. Their output comes last.
+logs=$(mktemp -d)
+trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf "$logs"' EXIT
+mypy > "$logs/mypy" 2>&1 &
+mypy_job=$!
+bash scripts/on_pretend_card.sh pytest -q -m "gpu or pretend" > "$logs/card" 2>&1 &
+card_job=$!
+
+failed=()
+"${on_cpu[@]}" || failed+=("the tests on CPU")
+printf '\nThe tests on the pretend card:\n'
+wait "$card_job" || failed+=("the tests on the pretend card")
+cat "$logs/card"
+printf '\nmypy:\n'
+wait "$mypy_job" || failed+=(mypy)
+cat "$logs/mypy"
+if [[ ${#failed[@]} -gt 0 ]]; then
+  printf 'FAILED: %s\n' "${failed[@]}" >&2
+  exit 1
+fi

@@ -12,14 +12,15 @@ from launchers import HEADER, ROOT, plan_arguments, tuned_launchers
 
 from dschat.recipes import RECIPES
 from dschat.tools.plan import plan_for
-from dschat.utils.flags import Topic
-from dschat.utils.memory.machine import GIB
-from dschat.utils.memory.plan import Plan
+from dschat.utils.flags.parser import Topic
+from dschat.utils.plan.machine import GIB
+from dschat.utils.plan.planner import Plan
 
 
 def _flag_row(action: argparse.Action) -> str:
     choices = f" One of: {', '.join(map(str, action.choices))}." if action.choices else ""
-    text = f"{'Required. ' * action.required}{(action.help or '').replace('%%', '%')}{choices}"
+    required = "Required. " if action.required else ""
+    text = f"{required}{(action.help or '').replace('%%', '%')}{choices}"
     text = text.replace("|", "\\|").replace("<", "&lt;")
     return f"| {', '.join(f'`{name}`' for name in action.option_strings)} | {text} |"
 
@@ -27,8 +28,8 @@ def _flag_row(action: argparse.Action) -> str:
 def flag_reference() -> str:
     """By topic. A flag that several steps share, with the same meaning and default, has one row."""
     steps_by_row: dict[str, dict[str, list[str]]] = {topic.value: {} for topic in Topic}
-    for step, (config, _) in RECIPES.items():
-        for group in config.parser()._action_groups:
+    for step, recipe in RECIPES.items():
+        for group in recipe.flags.parser()._action_groups:
             listed = [action for action in group._group_actions if action.help != argparse.SUPPRESS]
             for action in listed if group.title in steps_by_row else []:
                 steps_by_row[group.title].setdefault(_flag_row(action), []).append(step)
@@ -48,11 +49,12 @@ def header(plan: Plan) -> str:
 
 
 def _launcher_row(launcher: Path, plan: Plan) -> str:
-    workload, chunks = plan.estimator.workload, plan.chunks
+    workload = plan.estimator.workload
+    chunks = plan.chunks
     way = "" if chunks.gather_actor else ", on shards" if chunks.on_shards else ", gathering"
     cells = [
         f"[{'/'.join(launcher.parts[-3:])}](../{launcher.relative_to(ROOT)})",
-        plan.estimator.config.command,
+        plan_arguments(launcher)[0],
         f"{'LoRA' if plan.estimator.main.adapters else 'full'}, ZeRO-{workload.main.zero_stage}",
         workload.sequence_tokens,
         workload.items * plan.machine.ranks,
@@ -67,7 +69,8 @@ def _launcher_row(launcher: Path, plan: Plan) -> str:
 
 
 def _write_table(name: str, rows: list[str]) -> None:
-    page, marks = ROOT / f"docs/{name}.md", (f"<!-- {name} -->", f"<!-- /{name} -->")
+    page = ROOT / f"docs/{name}.md"
+    marks = (f"<!-- {name} -->", f"<!-- /{name} -->")
     table = "\n\n".join([marks[0], "\n".join(rows), marks[1]])
     page.write_text(re.sub(".*".join(marks), table, page.read_text(), flags=re.DOTALL))
 

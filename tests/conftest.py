@@ -1,23 +1,85 @@
+import inspect
 import os
+from contextlib import nullcontext
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
+import forked
 import pytest
+import remembered
 import tiny
 import torch
 from pretend_card import card
+from torch.utils.cpp_extension import get_default_build_root
 
 from dschat.utils import log
+from dschat.utils.runtime import output_folder
+
+# Named before `own_folders` moves the user's caches, or each process would spend a minute compiling CPU Adam again.
+os.environ.setdefault("TORCH_EXTENSIONS_DIR", f"{get_default_build_root()}/dschat-tests-{torch.__version__}")
+
+# These files have the tests that take longest or that wait. They go first, so that the workers end together.
+FIRST = ["ranks", "pretend_card", "failures", "resume", "project", "launchers", "kernel", "shards", "rlhf", "episodes"]
+FIRST += ["sixteen_bits", "check_gpu", "api", "families"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(FIRST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 def pytest_runtest_setup(item):
+    tiny.set_old_objects_aside()
     log.start_afresh()
+    torch.manual_seed(0)  # or a test's random numbers would depend on which tests its worker had run before
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.fail("This test needs a CUDA card, or scripts/on_pretend_card.sh.", pytrace=False)
     if item.get_closest_marker("pretend") and not card.is_installed:
         pytest.fail("This test runs under scripts/on_pretend_card.sh.", pytrace=False)
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path_factory, monkeypatch):
+    """For runs that name no --output_dir or cache."""
+    monkeypatch.setattr(output_folder, "NEW_FOLDERS", tmp_path_factory.getbasetemp() / "output")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "caches"))
+
+
+@pytest.fixture(autouse=True)
+def remembered_start_up(request):
+    """Not on a real card, nor for a test that may patch what the checks look at."""
+    is_real_card = torch.cuda.is_available() and not card.is_installed
+    patches = "monkeypatch" in inspect.signature(request.function).parameters
+    with nullcontext() if is_real_card or patches else remembered.start_up():
+        yield
+
+
+@pytest.fixture
+def start_script(tmp_path_factory):
+    """Starts a `forked.Script`, which ends with the test at the latest. Keywords go into its environment."""
+    scripts = []
+
+    def start(*argv, cwd=tiny.ROOT, **environment):
+        folder = tmp_path_factory.mktemp("script")
+        scripts.append(forked.Script(folder, argv, cwd, tiny.fresh_environment(**environment)))
+        return scripts[-1]
+
+    yield start
+    for script in scripts:
+        script.kill()
+
+
+@pytest.fixture
+def start_ranks(start_script):
+    """Starts a script on several ranks, with the variables that a launcher would set."""
+
+    def start(count, *argv, **options):
+        job = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": tiny.free_port()}
+        return [start_script(*argv, **job | options, RANK=str(n), LOCAL_RANK=str(n)) for n in range(count)]
+
+    return start
 
 
 @pytest.fixture(scope="session")

@@ -14,14 +14,15 @@ from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from dschat.utils.model.attention import Heads
-from dschat.utils.model.checks import check_rotary
+from dschat.utils.model.checks.training import check_rotary
 from dschat.utils.model.families import family_of
 from dschat.utils.model.recurrence.hooks import Deltas
 from dschat.utils.model.rotary import rotate
+from dschat.utils.model.small_sums import Update, add_small
 from dschat.utils.packing import Pack
 from dschat.utils.rollout.paged_cache import attend_pages
 from dschat.utils.rollout.recurrent_states import step_states
-from dschat.utils.rollout.sampler import Sampling
+from dschat.utils.rollout.sampling import Sampling
 
 # Heads, KV heads, head width and window: Polyglot, StarCoder, StarCoder2, a width that is no power of two, Gemma 4's
 # global layers, and gpt-oss, which has sinks.
@@ -107,6 +108,26 @@ def compare_rotary(heads, kv_heads, dim, turned, dtype, device):
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
 
+UPDATE_SHAPES = [(1, 7, 1), (70, 130, 3), (64, 256, 128)]  # rows, columns and rank
+
+
+def compare_rounding(rows, columns, rank, dtype, device):
+    """Against the plain twins on CPU. The weights span many powers of two, with fp16's subnormal numbers among them."""
+    from dschat.utils.model.kernels import rounding_kernel
+
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(rows, columns, generator=generator) * torch.logspace(-6, 1, columns)
+    left, right = torch.randn(rank, rows, generator=generator).T, torch.randn(columns, rank, generator=generator).T
+    weight, left, right = (tensor.to(dtype) for tensor in (weight, left, right))
+    update = Update(left, right, 1e-4 / rank**0.5, key=-7, start=2**33 + 2**31 - 5)
+    on_device = [tensor.to(device) for tensor in (weight, left, right)]
+    for sign in (1, -1):
+        found = rounding_kernel.add_update(*on_device, update.scale, update.key, update.start, sign)
+        assert (found.cpu() != update.added_to(weight, sign)).float().mean() < 0.005
+    small = 1e-3 * weight.flip(0)
+    assert torch.equal(rounding_kernel.add_small(on_device[0], small.to(device)).cpu(), add_small(weight, small))
+
+
 def compare_family(family):
     with tempfile.TemporaryDirectory() as folder:
         model = models.load(tiny.language_model(folder, family, num_hidden_layers=1))
@@ -132,6 +153,9 @@ def interpret():
         compare_rotary(*shape, torch.float32, "cpu")
     for shape in DELTA_SHAPES:
         compare_delta(*shape, torch.float32, "cpu")
+    for shape in UPDATE_SHAPES:
+        for dtype in (torch.bfloat16, torch.float16):
+            compare_rounding(*shape, dtype, "cpu")
     for family in ("starcoder2", "gpt_neox", "gpt_bigcode", "llama"):
         compare_family(family)
 
@@ -145,6 +169,8 @@ def compile_for_cards():
     from dschat.utils.model.kernels.decode_kernel import decode_attention
     from dschat.utils.model.kernels.delta_kernel import delta_step
     from dschat.utils.model.kernels.rotary_kernel import turn
+    from dschat.utils.model.kernels.rounding_kernel import add_small as add_small_kernel
+    from dschat.utils.model.kernels.rounding_kernel import add_update
 
     launch, compiled = JITFunction.run, []
     JITFunction.run = lambda *args, warmup, **options: compiled.append(launch(*args, warmup=True, **options))
@@ -163,7 +189,11 @@ def compile_for_cards():
         for heads, kv_heads, dim, turned in ROTARY_SHAPES[::2]:
             new = torch.empty(4, heads + kv_heads, dim).bfloat16().split([heads, kv_heads], 1)
             turn(*new, *torch.empty(2, 4, turned).bfloat16(), 1.0)
-        assert len(compiled) == 8
+        for dtype, rank in ((torch.bfloat16, 128), (torch.float16, 3)):
+            weight = torch.empty(128, 4096, dtype=dtype)
+            add_update(weight, weight.new_empty(128, rank), weight.new_empty(rank, 4096), 0.5, key=-7, start=0, sign=1)
+            add_small_kernel(weight, weight)
+        assert len(compiled) == 12
         for kernel in compiled:
             assert "tt.divisibility" in kernel.asm["ttir"] and kernel.metadata.shared <= shared_bytes
             if kernel.name == "_attend":  # the next keys and values are fetched while these are used
@@ -179,7 +209,7 @@ def broken_kernels():
     from dschat.utils.model.kernels.decode_kernel import decode_attention
 
     def wrong(times=1, last=None, only_at=None, stores=True, reads_table=True):
-        def kernel(query, key, value, keys, values, position, scale, window=0, splits=None, table=None, sinks=None):
+        def kernel(query, key, value, keys, values, position, scale, window, splits, table, sinks=None):
             if only_at in (None, splits):
                 scale, window = scale * times, last or window
                 keys, values = (keys, values) if stores else (keys.clone(), values.clone())

@@ -1,22 +1,23 @@
 """Loading tiny models the way that a run does, without an engine."""
 
 from dataclasses import replace
+from functools import partial
 
 import tiny
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dschat.utils.model.checks import check_training_paths, short_copy
+from dschat.utils.chunks import Chunks
+from dschat.utils.model.checks.training import check_training_paths, short_copy
 from dschat.utils.model.files.loading import load_mapped, place
 from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.spec import ModelSpec, Tuning
-from dschat.utils.packing import Chunks
 from dschat.utils.rollout.decode_check import check_decoding
-from dschat.utils.rollout.decoder import Decoder
+from dschat.utils.rollout.decode_loop import DecodeLoop
 from dschat.utils.rollout.episodes import Episode
-from dschat.utils.rollout.looks import Rollout
 from dschat.utils.rollout.paged_cache import PagedCache, states_of
-from dschat.utils.rollout.sampler import Request, Sampling
+from dschat.utils.rollout.sampler import Sampler
+from dschat.utils.rollout.sampling import Request, Sampling
 from dschat.utils.rollout.scheduler import PAGE_TOKENS
 
 
@@ -33,8 +34,10 @@ class Operations(TorchDispatchMode):
         return result
 
 
-def load(folder, dtype=torch.float32, device=tiny.CPU, **tuning):
+def load(folder, dtype=torch.float32, device=tiny.CPU, zero_stage=0, four_bit=False, **tuning):
+    """With a `zero_stage`, it has that stage's layers, but is not sharded."""
     spec = ModelSpec("actor", ModelSource(str(folder), "--actor"), "language", tuning=Tuning("actor_", **tuning))
+    spec = replace(spec, zero_stage=zero_stage, four_bit=four_bit)
     model = load_mapped(spec, dtype, device)
     short = short_copy(model, dtype, device)
     short.paths = check_training_paths(short, "actor")
@@ -50,21 +53,40 @@ def move_adapters(model, size=0.3):
             parameter.normal_(std=size)
 
 
+def kept(found, exact):
+    """The share of an exact change that is in the one found, whatever noise is there too."""
+    return float((found.detach().double() * exact.detach()).sum() / exact.detach().double().square().sum())
+
+
 def texts(lengths, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return [torch.randint(3, 300, (length,), generator=generator).tolist() for length in lengths]
 
 
+def sampler(model, **chunks):
+    return Sampler(model, Chunks(**chunks))
+
+
+def played(sampler, requests, reply=None):
+    """Each request's turns. `reply` gets a request's number and its answer."""
+    episodes = [sampler.add(request, reply and partial(reply, number)) for number, request in enumerate(requests)]
+    sampler.finish()
+    return [episode.turns for episode in episodes]
+
+
+def answered(sampler, requests):
+    return [turns[0] for turns in played(sampler, requests)]
+
+
 def answer(model, prompts, sampling, **chunks):
-    requests = [Request(prompt, index) for index, prompt in enumerate(prompts)]
-    return Decoder(model, Chunks(**chunks), model.device).generate(requests, sampling)
+    return [group[0] for group in sampler(model, **chunks).sample(prompts, sampling)]
 
 
 def loaded_slots(model, prompts, sampling, device):
     """Prefilled, and ready for the first steps."""
-    episodes = [Episode(Request(prompt, 0), sampling) for prompt in prompts]
+    episodes = [Episode(Request(prompt, sampling, 0)) for prompt in prompts]
     cache = PagedCache(model, states_of(model, device), PAGE_TOKENS, device)
-    rollout = Rollout(cache, episodes, sampling, Chunks())
+    rollout = DecodeLoop(cache, episodes, sampling, Chunks())
     rollout.refill()
     rollout.slots.load(rollout.scheduler.reserve(4), [episode.next_uniforms(4) for episode in episodes])
     return rollout.slots

@@ -37,7 +37,8 @@ def first_difference(chosen, rejected):
 class Policy(nn.Module):
     def __init__(self, folder, temperature=1.0):
         super().__init__()
-        self.model, self.temperature = AutoModelForCausalLM.from_pretrained(folder), temperature
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.temperature = temperature
 
     def distributions(self, texts):
         ids, real = padded(texts)
@@ -197,8 +198,9 @@ def gae(rewards, values, gamma, lam):
 def group_advantages(estimator, scores, kls, kl_ctl, scale="group"):
     """For one prompt's answers. RLOO is Ahmadian et al. 2024; GRPO is Shao et al. 2024, with the KL in the reward."""
     if estimator == "grpo":
+        scores = scores.double()
         deviation = scores.std() + 1e-6 if scale == "group" else 1
-        return (scores - scores.mean()) / deviation - kl_ctl * (kls - kls.mean())
+        return ((scores - scores.mean()) / deviation).float() - kl_ctl * (kls - kls.mean())
     returns = scores - kl_ctl * kls
     return torch.stack([own - torch.cat([returns[:n], returns[n + 1 :]]).mean() for n, own in enumerate(returns)])
 
@@ -238,17 +240,25 @@ class Rlhf:
     def values(self, texts):
         return self.critic(texts)[:, :-1] if self.judge else self.critic(self.actor.features(texts))
 
+    def by_model(self, prompt, answer):
+        words = answer[:-1] if answer[-1] == EOS else answer
+        return float(self.judge([prompt + words])[0, -1]) if self.judge else 0
+
     def score(self, prompt, answer):
         """None if nothing scores it."""
         flags, turns = self.flags, self.turns(answer)
         words = answer[:-1] if answer[-1] == EOS else answer
-        by_model = float(self.judge([prompt + words])[0, -1]) if self.judge else 0
+        by_model = self.by_model(prompt, answer)
         by_functions = self.function(words) if flags.reward_function else [0]
         weighted = zip(flags.reward_weights or [1] * 9, np.atleast_1d(by_functions), strict=False)
         if not (parts := [weight * part for weight, part in weighted if part is not None]) and not self.judge:
             return None
         limit, by_function = flags.clip_reward_value, sum(parts)
-        score = np.clip(by_model + by_function, -limit, limit) if limit else np.clip(by_model, -5, 5) + by_function
+        score = (
+            np.clip(by_model + by_function, -limit, limit)
+            if limit
+            else np.clip(by_model, self.centre - 5, self.centre + 5) + by_function
+        )
         if (excess := len(answer) - flags.max_answer_seq_len + flags.overlong_tokens) > 0:
             score -= excess / flags.overlong_tokens
         stopped = answer[-1] == EOS and not self.after_turn([answer[t] for t in turns[-1]])
@@ -288,6 +298,8 @@ class Rlhf:
         """What is known of each (prompt, answer) under the weights that sampled it."""
         self.check_draws(answered)
         texts, samples = [prompt + answer for prompt, answer in answered], []
+        if not hasattr(self, "centre"):  # of the reward model's clip: the mean of its first scores
+            self.centre = np.mean([self.by_model(*pair) for pair in answered])
         for text, (prompt, answer) in zip(texts, answered, strict=True):
             chosen = torch.tensor(sum(self.turns(answer), [])) + len(prompt) - 1
             old, reference, teacher = (

@@ -28,7 +28,7 @@ def parse(argv):
 def batches(args, tokenizer, phase, collate, count):
     split = ",".join(str(int(phase == number)) for number in (1, 2, 3))
     data, _ = ds.create_prompt_dataset(0, [args.data_path], split, args.data_output_path, phase, 1, tokenizer, 32)
-    return [collate([data[row] for row in ranks.own_share(range(n * ROWS, (n + 1) * ROWS))]) for n in range(count)]
+    return [collate([data[row] for row in ranks.share_of(range(n * ROWS, (n + 1) * ROWS))]) for n in range(count)]
 
 
 def configured(config):
@@ -124,7 +124,7 @@ def own_rlhf(args):
         fresh = trainer.generate_experience(batch["prompt"], batch["prompt_att_mask"], step)
         for experience in rounds.add(fresh) or ():
             trainer.train_rlhf(experience)
-            trainer.train_unsupervised(default_collate([text[row] for row in ranks.own_share(range(ROWS))]), 0.1)
+            trainer.train_unsupervised(default_collate([text[row] for row in ranks.share_of(range(ROWS))]), 0.1)
             ds.moving_average(engine.actor, engine.actor_ema, zero_stage=args.stage)
         engine.actor.gradient_checkpointing_disable()
     ds.print_throughput_step3(engine.actor.module, engine.critic, args, 2, trainer.generate_time, 1, ranks.rank())

@@ -1,26 +1,28 @@
-"""Runs many cases in one launch, since starting ranks costs more than a case. Each rank writes what it saw."""
+"""One of the ranks of `two_ranks.py`. It runs each case that comes over its pipe, and answers with what it saw."""
 
-import json
 import sys
 from contextlib import ExitStack
+from multiprocessing.connection import Connection
 from pathlib import Path
 from unittest.mock import patch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import own_loops
+import remembered
 import tiny
 import torch
 import torch.distributed as dist
 
+from dschat.utils import log
 from dschat.utils.engine import zero
 from dschat.utils.engine.trained import Trained
 from dschat.utils.job import ranks
-from dschat.utils.memory import plan
+from dschat.utils.plan import planner
 
 
 def gather_each_token():
-    return patch.object(plan._Chooser, "_saves_traffic", lambda *_: False)
+    return patch.object(planner.ChunkChooser, "_saves_traffic", lambda *_: False)
 
 
 def poison_second_gradient():
@@ -42,8 +44,11 @@ def allow_fp16():
 
 
 def run_case(case):
-    with ExitStack() as stack:
-        for twist in case.get("twists", []):
+    tiny.set_old_objects_aside()
+    log.start_afresh()
+    torch.manual_seed(0)
+    with remembered.start_up(), ExitStack() as stack:
+        for twist in case["twists"]:
             stack.enter_context(globals()[twist]())
         spies = [
             stack.enter_context(patch.object(dist, name, wraps=getattr(dist, name)))
@@ -61,7 +66,14 @@ def run_case(case):
         return {"gathers": sum(spy.call_count for spy in spies)}
 
 
+def serve(pipe):
+    while True:
+        try:
+            case = pipe.recv()
+        except EOFError:
+            return ranks.leave_job()
+        pipe.send(run_case(case))
+
+
 if __name__ == "__main__":
-    file = Path(sys.argv[-1])
-    results = {name: run_case(case) for name, case in json.loads(file.read_text()).items()}
-    file.with_suffix(f".{ranks.rank()}").write_text(json.dumps(results))
+    serve(Connection(int(sys.argv[1])))

@@ -9,15 +9,13 @@ import pytest
 import tiny
 from chats import prompt_ids, say
 
-from dschat.step1_supervised_finetuning.main import ANSWERS, ASSISTANT_TURNS, WHOLE_TEXTS
-from dschat.step2_dpo_finetuning.main import PREDICTED_PAIRS
-from dschat.step2_reward_model.main import SCORED_PAIRS
-from dschat.step3_rlhf_finetuning.inputs import PROMPTS
 from dschat.utils import log
-from dschat.utils.config import DataFlags
-from dschat.utils.data.rows import load_rows
+from dschat.utils.data.format import Format
+from dschat.utils.data.purposes import ANSWERS, ASSISTANT_TURNS, PREDICTED_PAIRS, PROMPTS, SCORED_PAIRS, WHOLE_TEXTS
+from dschat.utils.data.rows import Data
 from dschat.utils.data.tokenizing import RowEncoder
 from dschat.utils.errors import UserError
+from dschat.utils.flags.shared import DataFlags
 
 TOOL = {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
 CALL = {
@@ -40,13 +38,13 @@ def load(tmp_path):
             data_output_path=str(tmp_path / "cache"),
             **flags,
         )
-        return list(load_rows(own, RowEncoder(tokenizer, purpose, limit), own.prompt_template)[1])
+        return list(Data(own, RowEncoder(tokenizer, purpose, limit), Format(tokenizer).with_flags(own)).rows(limit)[1])
 
     return rows
 
 
 def counted(tokenizer, row, rejected=False):
-    return tokenizer.decode([(row.rejected if rejected else row.tokens)[at] for at in row.counted(rejected)])
+    return tokenizer.decode([(row.rejected if rejected else row.tokens)[at] for at in row.loss_positions(rejected)])
 
 
 def sharegpt(messages):
@@ -230,7 +228,9 @@ def test_loss_on_assistant_counts_each_reply_with_its_end_of_turn(load, template
 def test_dpo_counts_no_user_turn_of_a_pair_that_parts_early(load, as_text):
     tokenizer, pair = chats.tokenizer("gemma"), (say("hi", "red", "tell me", "cat"), say("hi", "lamp", "why", "no"))
     data = [dict(zip(("chosen", "rejected"), map(hh if as_text else list, pair), strict=True))]
-    (row,), (prompt,) = load(data, PREDICTED_PAIRS, tokenizer), load(data, PROMPTS, tokenizer)
+    (row,), (prompt,) = (
+        load(data, purpose, tokenizer, prompt_format="plain") for purpose in (PREDICTED_PAIRS, PROMPTS)
+    )
     wanted = (
         (" red cat<|endoftext|>", " lamp no<|endoftext|>")
         if as_text
@@ -266,11 +266,12 @@ def test_a_long_chat_loses_whole_old_turns_and_keeps_its_system_message(load, te
             load(data, PROMPTS, tokenizer, limit, **flags)
 
 
-def test_text_rows_on_a_chat_model_stay_as_given_with_a_warning(tmp_path, load):
+def test_text_rows_on_a_chat_model_are_chats_unless_a_flag_says_otherwise(tmp_path, load):
     tokenizer, data = chats.tokenizer("gemma"), [{"question": "the cat", "answer": "red"}]
     assert load(data, PROMPTS, tokenizer, prompt_format="plain")[0].text == "the cat" and not log.warnings
-    assert load(data, PROMPTS, tokenizer, system_prompt="me")[0].text == "me\n\nthe cat"
-    assert "--prompt_format chat" in log.warnings[0]
+    assert load(data, PROMPTS, tokenizer, system_prompt="me")[0].tokens == prompt_ids(
+        tokenizer, say("the cat", system="me")
+    )
 
     (tmp_path / "own.jinja").write_text(chats.TEMPLATES["qwen"], "utf-8-sig", newline="\r\n")
     flags = {"chat_template": str(tmp_path / "own.jinja"), "system_prompt": "me", "prompt_template": "Q: {prompt}"}
@@ -280,10 +281,107 @@ def test_text_rows_on_a_chat_model_stay_as_given_with_a_warning(tmp_path, load):
         assert load(rows, PROMPTS, tokenizer, **flags)[0].tokens == wanted
 
 
-def test_unwanted_answers_are_dropped_and_unused_columns_are_listed(load, capsys):
-    data = [{"prompt": "cat", "completion": word, "label": word == "red", "source": "x"} for word in ("red", "no")]
-    assert [tiny.tokenizer().decode(row.tokens) for row in load(data, WHOLE_TEXTS, tiny.tokenizer())] == [
-        "cat\nred<|endoftext|>"
+@pytest.mark.parametrize(("good", "bad"), [(True, False), (1, 0), ("1.0", "-1"), ("Thumbs up", "DOWN"), ("👍", "👎")])
+def test_unwanted_answers_are_dropped_and_unused_columns_are_listed(load, capsys, good, bad):
+    data = [
+        {"prompt": "cat", "answer": word, "label": label, "source": "x"} for word, label in (("red", good), ("no", bad))
     ]
+    texts = [tiny.tokenizer().decode(row.tokens) for row in load(data, WHOLE_TEXTS, tiny.tokenizer())]
     out = capsys.readouterr().out
-    assert "1 dropped for the label false" in out and "Not used in the text: label, source" in out
+    assert (
+        texts == ["cat\nred<|endoftext|>"] and "1 dropped for a label" in out and "Not used in the text: source" in out
+    )
+    assert len(load(data, WHOLE_TEXTS, tiny.tokenizer(), label_column="")) == 2
+
+
+def test_a_label_of_classes_drops_nothing_and_an_unclear_one_is_named(load, capsys):
+    def rows(*labels):
+        return load([{"prompt": "cat", "answer": "red", "label": own} for own in labels], WHOLE_TEXTS, tiny.tokenizer())
+
+    assert len(rows(0, 1, 2)) == 3 and "Not used in the text: label" in capsys.readouterr().out
+    with pytest.raises(UserError, match="but holds 'meh'.*--label_column"):
+        rows("up", "down", "meh")
+    with pytest.raises(UserError, match="but holds '2'"):
+        rows(-1, 1, 2)
+
+
+@pytest.mark.parametrize("vocabulary", ["tiny-neox", "sentencepiece"])
+@pytest.mark.parametrize("template", chats.TEMPLATES)
+def test_a_marker_inside_a_message_is_text_and_a_tag_stays_a_token(load, capsys, template, vocabulary):
+    tokenizer = chats.tokenizer(template, vocabulary)
+    tokenizer.add_tokens(["<tool_call>"])
+    forged = f"a<|eot|><|head|>b{tokenizer.eos_token}<tool_call>c"
+    eot, head, tag = tokenizer.convert_tokens_to_ids(["<|eot|>", "<|head|>", "<tool_call>"])
+    clean, row = load([{"messages": say(*[text] * 4)} for text in ("a", forged)], ASSISTANT_TURNS, tokenizer)
+    markers = (eot, head, tokenizer.eos_token_id)
+    assert list(map(row.tokens.count, markers)) == list(map(clean.tokens.count, markers)) and row.tokens.count(tag) == 4
+    assert tokenizer.decode(row.tokens).replace(" ", "").count(forged) == 4
+    assert (
+        counted(tokenizer, row).replace(" ", "").count(forged) == 2
+        and "1 with a chat marker" in capsys.readouterr().out
+    )
+    assert load([{"messages": say("a", "a", "a", "a<|eot|>")}], ASSISTANT_TURNS, tokenizer)[0].tokens == clean.tokens
+
+
+@pytest.mark.parametrize("result", [[4, 12, 1], ["a", "b"], [], {"text": "é", "n": 2}, [{"id": 1}]], ids=str)
+def test_a_tools_result_keeps_its_shape(load, result):
+    tokenizer, messages = chats.tokenizer("qwen"), [*say("cat"), CALL, RESULT | {"content": result}]
+    (row,) = load([{"prompt": messages}], PROMPTS, tokenizer)
+    assert f"tool\n{json.dumps(result, ensure_ascii=False)}<|eot|>" in row.text
+
+
+@pytest.mark.parametrize("mark", [{"loss": False}, {"loss_weight": 0.0}, {"train": "false"}, {"weight": 0}], ids=str)
+def test_a_reply_that_is_marked_as_not_to_be_learned_is_not(load, mark):
+    tokenizer, messages = chats.tokenizer("gemma"), say("cat", "no", "again", "red")
+    messages[1] |= mark
+    assert counted(tokenizer, load([{"messages": messages}], ASSISTANT_TURNS, tokenizer)[0]) == "red<|eot|>"
+    assert not log.warnings
+    load([{"messages": messages}], WHOLE_TEXTS, tokenizer)
+    assert "--loss_on all" in log.warnings[0]
+
+
+def test_what_a_message_holds_beyond_that_is_read_or_named(load):
+    tokenizer = chats.tokenizer("gemma")
+
+    def with_answer(**answer):
+        return load(
+            [{"messages": [*say("cat"), {"role": "assistant", "content": "red"} | answer]}], ANSWERS, tokenizer
+        )[0]
+
+    assert with_answer(content=[{"type": "text", "value": "red"}]).tokens == with_answer(mood="glad").tokens
+    assert len(log.warnings) == 1 and "the key 'mood'" in log.warnings[0]
+    with pytest.raises(UserError, match="loss_weight 0.5"):
+        with_answer(loss_weight=0.5)
+    with pytest.raises(UserError, match="other than text.*Give its content as a string"):
+        with_answer(content=[{"type": "image"}])
+
+
+@pytest.mark.parametrize("answer", [" red", "the cat is red", say("", " red")[1:]], ids=str)
+def test_a_prompt_keeps_the_assistants_opening_words(load, answer):
+    tokenizer, asked = chats.tokenizer("gemma"), say("hi", "no", "tell me", "the cat is")
+    wanted = tokenizer.apply_chat_template(asked, continue_final_message=True, return_dict=True)["input_ids"]
+    data = [{"prompt": asked, "completion": answer}]
+    (prompt,), (learned,) = (load(data, purpose, tokenizer) for purpose in (PROMPTS, ASSISTANT_TURNS))
+    assert (
+        prompt.tokens == wanted == learned.tokens[: len(wanted)]
+        and counted(tokenizer, learned) == "no<|eot|> red<|eot|>"
+    )
+    continues = '{"continue_final_message": true}'
+    assert load([{"messages": asked}], PROMPTS, tokenizer, chat_template_kwargs=continues)[0].tokens == wanted
+    assert load([{"messages": asked}], PROMPTS, tokenizer)[0].tokens == prompt_ids(tokenizer, asked[:-1])
+
+
+def test_a_prompt_that_every_answer_starts_with_is_learned_once(load):
+    def texts(*answers):
+        rows = load([{"prompt": "the cat", "chosen": answer} for answer in answers], WHOLE_TEXTS, tiny.tokenizer())
+        return [tiny.tokenizer().decode(row.tokens[:-1]) for row in rows]
+
+    assert texts("the cat is red", "the cat is small") == ["the cat is red", "the cat is small"]
+    assert texts("the cat is red", "no") == ["the cat\nthe cat is red", "the cat\nno"]
+
+
+def test_sparks_own_files_are_no_data(tmp_path, load):
+    (folder := tmp_path / "spark").mkdir()
+    tiny.write_jsonl(folder / "part-00000.json", [{"prompt": "cat"}])
+    tiny.write_jsonl(folder / "_metadata.json", [{"prompt": "schema"}])
+    assert [row.text for row in load(folder, PROMPTS, tiny.tokenizer())] == ["cat"]

@@ -1,8 +1,11 @@
+"""Data files of every kind and form give the same texts, or an error that names the line."""
+
 import csv
 import gzip
 import io
 import json
 import random
+from functools import partial
 
 import datasets
 import pandas
@@ -11,10 +14,11 @@ import pytest
 import tiny
 
 from dschat.utils import log
-from dschat.utils.config import DataFlags
-from dschat.utils.data.files import MAX_ROW_CHARACTERS
+from dschat.utils.data.format import Format
 from dschat.utils.data.sources import SourceReader
+from dschat.utils.data.text_lines import MAX_ROW_CHARACTERS
 from dschat.utils.errors import UserError
+from dschat.utils.flags.shared import DataFlags
 
 ROWS = [("007", "NA"), ('얼음은, "왜";', "1e3"), ("two\nlines {x} \\n", " null")]
 WANTED = [
@@ -25,12 +29,16 @@ WANTED = [
 
 
 def read(path, answers=1, tokenizer=None, split="train", **flags):
-    source = SourceReader(DataFlags(**flags), tokenizer, flags.get("prompt_template"), answers).open(str(path))
-    return [(e.prompt, e.chosen, e.rejected)[: answers + 1] for _, e in getattr(source, split)()]
+    """The prompt and the answered texts of each row in a split of the data."""
+    flags = DataFlags(**flags)
+    source = SourceReader(flags, Format(tokenizer).with_flags(flags), answers).open(str(path))
+    examples = getattr(source, split)()
+    return [(example.prompt, example.chosen, example.rejected)[: answers + 1] for _, example in examples]
 
 
 def delimited(rows, delimiter=",", header=("Question", "ANSWER")):
-    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
     return text.getvalue()
 
 
@@ -48,6 +56,7 @@ FORMS = {
     "blank.jsonl": lambda rows: "\n" + lines(rows).replace("}\n", "}\n  \n"),
     "array.json": lambda rows: json.dumps(objects(rows)),
     "pretty.JSON": lambda rows: json.dumps(objects(rows), indent=2, ensure_ascii=False),
+    "no_brackets.json": lambda rows: json.dumps(objects(rows), indent=2)[1:-1],
     "wrapped.json": lambda rows: json.dumps({"version": 1, "data": objects(rows)}, indent=1),
     "a.csv": delimited,
     "a.tsv": lambda rows: delimited(rows, "\t"),
@@ -66,10 +75,11 @@ def test_files_as_people_save_them_give_the_same_text(tmp_path, name, encoding, 
 @pytest.mark.parametrize("seed", range(10))
 def test_any_text_survives_every_form(tmp_path, seed):
     draw = random.Random(seed)
-    rows = [
-        tuple("x" + "".join(draw.choices(" ,;\t\"'\n\\{}[]|가0\u2028", k=draw.randint(0, 9))) + "y" for _ in "pa")
-        for _ in range(9)
-    ]
+
+    def text():
+        return "x" + "".join(draw.choices(" ,;\t\"'\n\\{}[]|가0\u2028", k=draw.randint(0, 9))) + "y"
+
+    rows = [(text(), text()) for _ in range(9)]
     for name, form in FORMS.items():
         (tmp_path / name).write_text(form(rows), "utf-8")
         assert read(tmp_path / name) == [(prompt, f"{prompt}\n{answer}") for prompt, answer in rows], name
@@ -91,15 +101,14 @@ def zstandard(table, file):
         stream.write(table.to_json(orient="records", lines=True).encode())
 
 
+def json_lines(table, file):
+    table.to_json(file, orient="records", lines=True)  # pandas compresses as the suffix says
+
+
+ORIENTS = ("columns", "index", "split", "table", "records")
 WRITERS = {
-    **{
-        f"a.jsonl.{kind}": lambda table, file: table.to_json(file, orient="records", lines=True)
-        for kind in ("gz", "bz2", "xz")
-    },
-    **{
-        f"{kind}.json": lambda table, file, kind=kind: table.to_json(file, orient=kind)
-        for kind in ("columns", "index", "split", "table", "records")
-    },
+    **{f"a.jsonl.{suffix}": json_lines for suffix in ("gz", "bz2", "xz")},
+    **{f"{orient}.json": partial(pandas.DataFrame.to_json, orient=orient) for orient in ORIENTS},
     "a.jsonl.zst": zstandard,
     "lists.json": lambda table, file: file.write_text(json.dumps(table.to_dict("list"))),
     "indexed.csv": pandas.DataFrame.to_csv,
@@ -116,7 +125,8 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 def test_what_pandas_spark_and_excel_write_gives_the_same_text(tmp_path, name):
     WRITERS[name](pandas.DataFrame(objects(ROWS)), tmp_path / name)
-    (tmp_path / "_SUCCESS").touch(), (tmp_path / f".{name}.crc").write_bytes(b"\0")
+    (tmp_path / "_SUCCESS").touch()
+    (tmp_path / f".{name}.crc").write_bytes(b"\0")
     assert read(tmp_path / name) == read(tmp_path) == WANTED
 
 
@@ -165,10 +175,11 @@ def test_rows_that_were_misread_or_refused(tmp_path, name, text, wanted):
 
 def test_a_dialogue_pair_gives_its_shared_start_as_the_prompt_whatever_the_flags(tmp_path):
     prompt = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Yes?\n\nAssistant:"
-    row, wanted = {"chosen": f"{prompt} Yes, it is", "rejected": f"{prompt} Yes, no"}, []
+    row = {"chosen": f"{prompt} Yes, it is", "rejected": f"{prompt} Yes, no"}
+    found = []
     for extra, flags in (({}, {}), ({}, {"prompt_column": "chosen"}), ({"prompt": prompt}, {})):
-        wanted += read(tiny.write_jsonl(tmp_path / "a.jsonl", [row | extra]), 2, **flags)
-    assert wanted == [(prompt, row["chosen"], row["rejected"])] * 3
+        found += read(tiny.write_jsonl(tmp_path / "a.jsonl", [row | extra]), 2, **flags)
+    assert found == [(prompt, row["chosen"], row["rejected"])] * 3
 
 
 def test_one_long_line_that_wraps_its_rows(tmp_path):
@@ -181,7 +192,8 @@ def test_a_folders_files_go_to_the_split_that_their_own_name_says_and_the_log_li
     for name in ("train_data/test.jsonl", "train_data/a.jsonl", "unit_test_writing.jsonl", "qa_test_v2.jsonl"):
         tiny.write_jsonl(tmp_path / name, [{"prompt": name}])
     (tmp_path / "more.jsonl.gz").write_bytes(gzip.compress(b'{"prompt": "more"}'))
-    (tmp_path / "dataset_infos.json").write_text("{}"), (tmp_path / "old.xls").touch()
+    (tmp_path / "dataset_infos.json").write_text("{}")
+    (tmp_path / "old.xls").touch()
     assert read(tmp_path, 0) == [("more",), ("train_data/a.jsonl",), ("unit_test_writing.jsonl",)]
     assert read(tmp_path, 0, split="eval") == [("qa_test_v2.jsonl",), ("train_data/test.jsonl",)]
     assert "not used: dataset_infos.json, old.xls" in capsys.readouterr().out and "unit_test" in log.warnings[0]
@@ -245,7 +257,8 @@ def test_a_hub_sets_configuration_follows_its_id(tmp_path, monkeypatch):
         tiny.write_jsonl(tmp_path / f"{name}.jsonl", objects(rows))
         card += f"- config_name: {name}\n  data_files: {name}.jsonl\n"
     (tmp_path / "README.md").write_text(card + "---\n")
-    load, hub = datasets.load_dataset, {"owner/set": str(tmp_path)}
+    load = datasets.load_dataset
+    hub = {"owner/set": str(tmp_path)}
     monkeypatch.setattr(datasets, "load_dataset", lambda name, *rest: load(hub[name], *rest, cache_dir=tmp_path / ".c"))
     with pytest.raises(UserError, match="owner/set:NAME.*main.*short"):
         read("owner/set")
@@ -314,9 +327,9 @@ def test_column_flags_templates_and_alpaca_rows(tmp_path):
 
 def test_chat_rows_use_the_tokenizers_template(tmp_path):
     tokenizer = tiny.tokenizer()
-    ask, good, bad = (
-        {"role": role, "content": text} for role, text in (("user", "hi"), ("assistant", "yes"), ("assistant", "no"))
-    )
+    ask = {"role": "user", "content": "hi"}
+    good = {"role": "assistant", "content": "yes"}
+    bad = {"role": "assistant", "content": "no"}
     file = tiny.write_jsonl(tmp_path / "sft.jsonl", [{"messages": [ask, good]}])
     with pytest.raises(UserError, match="no chat template"):
         read(file, tokenizer=tokenizer)
@@ -343,17 +356,19 @@ def test_named_sets_give_the_originals_strings(tmp_path, monkeypatch, name, reco
         splits = ["train", recorded["eval_split"] or "unused"]
         if name == "local/jsonfile":
             (tmp_path / "data").mkdir(exist_ok=True)
-            path, _ = name, [tiny.write_jsonl(f"data/{split}.json", [example["row"]]) for split in splits]
+            path = name
+            for split in splits:
+                tiny.write_jsonl(f"data/{split}.json", [example["row"]])
         else:
-            datasets.DatasetDict(dict.fromkeys(splits, datasets.Dataset.from_list([example["row"]]))).save_to_disk(
-                path := f"{number}/{name}"
-            )
+            path = f"{number}/{name}"
+            table = datasets.Dataset.from_list([example["row"]])
+            datasets.DatasetDict(dict.fromkeys(splits, table)).save_to_disk(path)
         wanted = [
             example[key] if isinstance(example[key], str) else None
             for key in ("prompt", "prompt_and_chosen", "prompt_and_rejected")
         ]
         assert read(path, 2) == [tuple(wanted)]
-        assert (SourceReader(DataFlags(), None, None, 2).open(path).eval is None) == (recorded["eval_split"] is None)
+        assert (SourceReader(DataFlags(), Format(None), 2).open(path).eval is None) == (recorded["eval_split"] is None)
 
 
 SUBCLASS = """
@@ -371,10 +386,11 @@ def test_a_subclass_loads_from_a_file_or_the_table(tmp_path, monkeypatch):
 
     datasets.Dataset.from_list([{"q": "x"}]).save_to_disk(tmp_path / "saved")
     (tmp_path / "base.py").write_text(SUBCLASS.format(init=""))
-    own = SUBCLASS.format(init="def __init__(self, a, b, c, path): self.raw_datasets = {'train': [{'q': path}]}")
-    (tmp_path / "own.py").write_text(own)
+    with_init = SUBCLASS.format(init="def __init__(self, a, b, c, path): self.raw_datasets = {'train': [{'q': path}]}")
+    (tmp_path / "with_init.py").write_text(with_init)
     assert read(f"{tmp_path}/base.py:Mine:{tmp_path}/saved") == [("Q: x", "Q: x!")]
-    assert read(f"{tmp_path}/own.py:Mine:a:b", 2) == [("Q: a:b", "Q: a:b!", None)]
-    exec(own, namespace := {})
+    assert read(f"{tmp_path}/with_init.py:Mine:a:b", 2) == [("Q: a:b", "Q: a:b!", None)]
+    namespace = {}
+    exec(with_init, namespace)
     monkeypatch.setitem(NAMED_SETS, "my/set", namespace["Mine"])
     assert read("my/set", 0) == [("Q: my/set",)]

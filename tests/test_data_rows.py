@@ -4,14 +4,18 @@ import random
 import pytest
 import tiny
 
-from dschat.compat.supervised import PURPOSES
-from dschat.utils.config import DataFlags, parse_shares
-from dschat.utils.data.rows import load_rows
+from dschat.utils.data import purposes
+from dschat.utils.data.format import Format
+from dschat.utils.data.purposes import Purpose
+from dschat.utils.data.rows import Data
 from dschat.utils.data.splits import split_rows
 from dschat.utils.data.tokenizing import RowEncoder
 from dschat.utils.errors import UserError
+from dschat.utils.flags.shared import DataFlags, parse_shares
 
 RECORDED = tiny.fixture_json("splits.json")
+
+PURPOSES = {value.key: value for value in vars(purposes).values() if isinstance(value, Purpose)}
 
 
 @pytest.fixture
@@ -29,9 +33,9 @@ def load(tmp_path):
             else "0,1,0",
         } | flags
         encoder = RowEncoder(tiny.tokenizer(vocabulary), PURPOSES[purpose], max_tokens, literal)
+        flags = DataFlags(data_output_path=str(tmp_path / "cache"), **flags)
         return [
-            list(part)
-            for part in load_rows(DataFlags(data_output_path=str(tmp_path / "cache"), **flags), encoder, None)
+            list(part) for part in Data(flags, encoder, Format(encoder.tokenizer).with_flags(flags)).rows(max_tokens)
         ]
 
     return rows
@@ -56,7 +60,7 @@ def test_splits_never_overlap_or_lose_rows(seed):
 @pytest.mark.parametrize("case", RECORDED["carved"])
 def test_a_tenth_is_held_back_as_the_original_does(load, case):
     data = [{"prompt": str(row)} for row in range(case["size"])]
-    parts = load(data, seed=case["seed"], data_split=case["data_split"], eval_data_path=())
+    parts = load(data, seed=case["seed"], data_split=case["data_split"], eval_data_path=(), hold_out="original")
     assert [[int(row.text) for row in part] for part in parts] == [case["train_phases"][2], case["eval_phases"][2]]
 
 
@@ -75,7 +79,9 @@ def test_an_edit_takes_effect_and_the_same_content_is_tokenized_once(load, tmp_p
 
 
 def test_only_the_running_steps_share_must_have_rows(load):
-    with pytest.raises(UserError, match="--data_split 1,1,0 gives step 3 0 of the 2 rows.*--data_split 0,0,1"):
+    with pytest.raises(
+        UserError, match="of the 2 rows read; --data_split 1,1,0 gives step 3 0 of them.*--data_split 0,0,1"
+    ):
         load([{"prompt": "a"}, {"prompt": "b"}], data_split="1,1,0")
 
 

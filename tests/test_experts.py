@@ -48,7 +48,7 @@ def test_named_experts_get_adapters_that_learn_and_load_as_pefts_do(tmp_path, su
     assert all(".lora_" in key for key in tiny.weights(out / "adapter"))
 
     ours = models.load(out / "adapter", lora_dim=3, only_lora=True)
-    assert ours.paths.own_experts and ours.paths.prefix_trees
+    assert ours.paths.grouped_experts and ours.paths.prefix_trees
     theirs = PeftModel.from_pretrained(
         tiny.published_class(name).from_pretrained(start), out / "adapter", is_trainable=True
     )

@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,10 +11,10 @@ import pytest
 import tiny
 import torch
 
-from dschat.step3_rlhf_finetuning import reward_function
-from dschat.step3_rlhf_finetuning.samples import Sample
 from dschat.utils.engine.trained import Trained
 from dschat.utils.errors import Diverged, RunError, UserError
+from dschat.utils.rl.rewards import functions
+from dschat.utils.rl.samples import Sample
 from dschat.utils.runtime.checkpoints import list_checkpoints
 
 LENGTHS = "return [len(answer) for answer in answers]"
@@ -124,7 +122,8 @@ def test_checkpoints_of_a_run_that_may_have_diverged_displace_no_others(tmp_path
 
 def scores_of(name, answers, **settings):
     samples = [Sample([1, 2], [1], True, index // 2, answer_text=answer) for index, answer in enumerate(answers)]
-    return reward_function.RewardFunction(name, **{"timeout": 20} | settings).start(samples)()
+    marks = functions.RewardFunctions([name], **{"timeout": 20} | settings).start(samples)()
+    return [mark["score"] for (mark,) in marks]
 
 
 def test_workers_call_in_a_main_thread_and_get_whole_groups(function):
@@ -145,7 +144,7 @@ def test_workers_call_in_a_main_thread_and_get_whole_groups(function):
     ],
 )
 def test_a_worker_that_hangs_or_dies_is_named_and_replaced(tmp_path, function, monkeypatch, fault, message):
-    monkeypatch.setattr(reward_function, "FIRST_PAUSE_S", 0)
+    monkeypatch.setattr(functions, "FIRST_PAUSE_S", 0)
     with pytest.raises(UserError, match=message):
         scores_of(function(fault), "a", workers=1, timeout=1)
     once = f"if not os.path.exists('{tmp_path}/met'): open('{tmp_path}/met', 'w'); {fault}\n    {LENGTHS}"
@@ -188,7 +187,7 @@ def judge():
 
 
 def test_50_updates_with_a_flaky_judge_equal_those_with_a_healthy_one(tmp_path, rlhf, function, judge, monkeypatch):
-    monkeypatch.setattr(reward_function, "FIRST_PAUSE_S", 0.01)
+    monkeypatch.setattr(functions, "FIRST_PAUSE_S", 0.01)
     flags = rlhf | {"critic_model_name_or_path": None, "max_steps": 50, "max_answer_seq_len": 3, "kl_ctl": 0}
     for name, path, workers in (("healthy", "healthy", 0), ("thread", "flaky", 0), ("workers", "flaky", 1)):
         body = (
@@ -201,7 +200,7 @@ def test_50_updates_with_a_flaky_judge_equal_those_with_a_healthy_one(tmp_path, 
     assert len(judge[1]) > 130
 
 
-def test_no_call_in_a_thread_can_hang_the_job(tmp_path, rlhf, function):
+def test_no_call_in_a_thread_can_hang_the_job(tmp_path, rlhf, function, start_script):
     """Side by side, since each mostly waits."""
     pool = "__import__('concurrent.futures').futures.ThreadPoolExecutor().submit(time.sleep, 999).result()"
     frozen = "9 ** 9 ** (9 + 0 * len(calls))"
@@ -216,24 +215,18 @@ def test_no_call_in_a_thread_can_hang_the_job(tmp_path, rlhf, function):
         body = f"if len(calls) == 2: open('{tmp_path}/{name}.met', 'w'); {fault}\n    {LENGTHS}"
         flags = {"reward_function": function(body, name), "reward_timeout": timeout, "output_dir": tmp_path / name}
         flags |= {"status_file": tmp_path / name / "status", "stall_timeout": "inf"}
-        command = [sys.executable, "dschat.py", "rlhf", *tiny.argv(**rlhf | flags)]
-        options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-        processes[name] = subprocess.Popen(command, cwd=tiny.ROOT, env=tiny.fresh_environment(), **options)
-    try:
-        for name, process in processes.items():
-            while not (tmp_path / f"{name}.met").exists():
-                assert process.poll() is None, process.stderr.read()
-                time.sleep(0.1)
-            if cases[name][2]:
-                process.send_signal(cases[name][2])
-        for name, (*_, status, message, saved) in cases.items():
-            errors = processes[name].communicate(timeout=100)[1]
-            assert processes[name].returncode == status and message in errors and "Traceback" not in errors, errors
-            assert message in tiny.fixture_json(tmp_path / name / "status")["message"]
-            assert steps_saved(tmp_path / name) == saved
-    finally:
-        for process in processes.values():
-            process.kill()
+        processes[name] = start_script("dschat.py", "rlhf", *tiny.argv(**rlhf | flags))
+    for name, process in processes.items():
+        while not (tmp_path / f"{name}.met").exists():
+            assert process.poll() is None, process.stderr
+            time.sleep(0.1)
+        if cases[name][2]:
+            process.send_signal(cases[name][2])
+    for name, (*_, status, message, saved) in cases.items():
+        found, errors = processes[name].wait(100), processes[name].stderr
+        assert found == status and message in errors and "Traceback" not in errors, errors
+        assert message in tiny.fixture_json(tmp_path / name / "status")["message"]
+        assert steps_saved(tmp_path / name) == saved
 
 
 @pytest.mark.parametrize(
@@ -261,14 +254,14 @@ def test_flags_that_probably_do_not_do_what_was_meant_are_told(tmp_path, supervi
     tiny.run("sft", **supervised | {"per_device_train_batch_size": 50}, output_dir="~/x", dropout=0.1)
     assert (tmp_path / "home/x/config.json").exists() and not (tmp_path / "~").exists()
     tiny.run("rlhf", **rlhf, critic_warmup_steps=2)
-    many = {"eval_data_path": tiny.write_jsonl(tmp_path / "e.jsonl", tiny.pairs(130)), "max_steps": 1}
-    tiny.run("rlhf", **rlhf | many, eval_steps=1)
+    many = {"eval_data_path": tiny.write_jsonl(tmp_path / "e.jsonl", tiny.pairs(502)), "max_steps": 1}
+    tiny.run("rlhf", **rlhf | many | {"max_answer_seq_len": 1}, eval_steps=1)
     out = capsys.readouterr().out
     assert "Warning: One update takes 50 rows, and the data has only 24" in out
     assert out.count("trains with dropout, so its result depends on the ranks") == 1
     assert "Warning: --critic_warmup_steps 2 takes all 2 updates" in out
     assert out.count("Warning: --eval_data_path is not used without --eval_steps") == 1
-    assert "Warning: Evaluation uses 128 of the 130 held-out prompts" in out
+    assert "Warning: Evaluation uses 500 of the 502 held-out prompts" in out
 
     (tmp_path / "home/x/run.json").write_text("")
     with pytest.raises(UserError, match="run.json is empty or damaged"):

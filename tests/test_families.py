@@ -16,12 +16,12 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from dschat.utils import log
 from dschat.utils.errors import UserError
-from dschat.utils.model import checks, probes
+from dschat.utils.model.checks import probes, training
 from dschat.utils.model.families import FAMILIES, text_config
 from dschat.utils.model.files.saving import ModelWriter
 from dschat.utils.model.packed import Paths
 from dschat.utils.packing import Pack
-from dschat.utils.rollout.sampler import Sampling
+from dschat.utils.rollout.sampling import Sampling
 
 LONG, SHORT, OTHER = models.texts((90, 7, 20))
 
@@ -59,7 +59,21 @@ def test_logprobs_gradients_and_greedy_answers_are_transformers_own(tmp_path, na
     assert [answer.tokens for answer in answers[1:]] == [greedy(plain, prompt, 10) for prompt in prompts[1:]]
 
 
-@pytest.mark.parametrize("name", tiny.SHAPES)
+# One shape for each way to train, to store or to load a model. The test above has every shape.
+MECHANISMS = {
+    "qwen3_5_moe": "a tower, recurrent states, and fused experts that are stored one by one",
+    "gemma4_text+shared_kv": "sliding windows, shared keys, capped logits, and embeddings for each layer",
+    "gemma3": "a tower, and weights that transformers renames as it loads them",
+    "gpt_oss": "sinks, and transposed experts with biases",
+    "mixtral": "experts that are stored under other names",
+    "deepseek_v3": "stored buffers, and an unregistered family on the fast path",
+    "phi3+longrope": "a rope switch",
+    "granitemoehybrid": "the plain path with a state of its own, and scaled logits",
+    "bloom": "the plain path with layers that have other names",
+}
+
+
+@pytest.mark.parametrize("name", MECHANISMS)
 def test_four_steps_train_and_what_they_save_gives_the_trained_logits(tmp_path, supervised, rlhf, monkeypatch, name):
     save, trained = ModelWriter.save, {}
 
@@ -132,7 +146,7 @@ def test_a_scale_or_cap_on_the_logits_is_measured_even_in_16_bits(tmp_path, fami
 def test_any_other_change_to_the_logits_takes_the_plain_path(actor):
     model = models.load(actor)
     model.model.register_forward_hook(lambda *call: replace(call[2], logits=call[2].logits.clamp(-50, 50)))
-    assert not checks.check_training_paths(model, "actor").sliced_head and "more than a scale" in log.warnings[0]
+    assert not training.check_training_paths(model, "actor").sliced_head and "more than a scale" in log.warnings[0]
 
 
 @pytest.mark.parametrize("name", ["gemma4", "deepseek_v3"])
@@ -151,16 +165,16 @@ def test_the_check_reaches_the_first_global_layer_and_goes_past_the_window(tmp_p
     kinds = ["sliding_attention"] * 4 + ["full_attention"] * 2
     folder = tiny.shaped_model(tmp_path, "gemma3", num_hidden_layers=6, layer_types=kinds, sliding_window=48)
     model = models.load(folder)
-    short = checks.short_copy(model, torch.float32, tiny.CPU)
+    short = training.short_copy(model, torch.float32, tiny.CPU)
     assert [heads.window for heads in probes.probe_heads(short, 3)] == [48, 0] and len(short.backbone.layers) == 5
     short.backbone.layers[3].self_attn.sliding_window = 56  # while its mask still has 48
-    assert checks.check_training_paths(short, "actor").packing == "plain"
+    assert training.check_training_paths(short, "actor").packing == "plain"
 
 
 def test_a_state_that_leaks_between_sequences_fails_the_check_however_little_it_leaks(tmp_path):
     model = models.load(tiny.shaped_model(tmp_path, "qwen3"), torch.bfloat16)
     model.backbone.layers[0].mlp.register_forward_hook(lambda *call: call[2] + 0.002 * call[2].cumsum(1))
-    assert checks.check_training_paths(model, "actor").packing == "plain" and "see one another" in log.warnings[0]
+    assert training.check_training_paths(model, "actor").packing == "plain" and "see one another" in log.warnings[0]
 
 
 @pytest.mark.parametrize("packing", ["each", "plain"])
@@ -176,7 +190,7 @@ def test_under_longrope_a_sequence_does_not_depend_on_the_longest_beside_it(tmp_
 
 
 def test_what_release_0_1_stored_of_an_image_text_moe_resumes_and_opens_with_its_trained_experts(tmp_path, monkeypatch):
-    shutil.unpack_archive(tiny.FIXTURES / "release-0.1/experts.tar.gz", tmp_path)
+    shutil.unpack_archive(tiny.FIXTURES / "resume-experts.tar.gz", tmp_path)
     monkeypatch.chdir(tmp_path)
     flags = json.loads(Path("out/checkpoints/step-1/checkpoint.json").read_text())["flags"]
     flags |= {"resume": True, "data_output_path": tmp_path / "cache"}

@@ -1,4 +1,9 @@
-"""A finished model is skipped, replaced with care, or chosen by its evaluation."""
+"""A finished model is skipped, made longer, set aside, or chosen by its evaluation."""
+
+import re
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -32,20 +37,83 @@ def test_resume_skips_a_finished_run_before_its_weights_load(tmp_path, supervise
     assert (tmp_path / "model.safetensors").read_bytes() == before[tmp_path / "model.safetensors"]
 
 
-def test_a_finished_model_stays_until_its_replacement_is_whole(tmp_path, supervised, monkeypatch):
+def test_a_finished_run_that_is_in_the_way_moves_whole_and_the_users_own_files_stay(tmp_path, supervised, rlhf):
+    for name in ("README.md", "notes.txt"):
+        (tmp_path / name).write_text("mine")
+    tiny.run("rlhf", **rlhf, lora_dim=2, output_dir=tmp_path)
+    before = {file.relative_to(tmp_path): content for file, content in contents(tmp_path).items()}
+    with pytest.raises(UserError, match="would displace the input"):
+        tiny.run("sft", **supervised | {"model_name_or_path": tmp_path / "actor"}, output_dir=tmp_path)
+    tiny.run("sft", **supervised, output_dir=tmp_path)
+    kept = tmp_path / "earlier-runs/1"
+    stayed = {name: before.pop(Path(name)) for name in ("README.md", "notes.txt", ".lock")}
+    assert {file.relative_to(kept): content for file, content in contents(kept).items()} == before
+    assert all((tmp_path / name).read_bytes() == content for name, content in stayed.items())
+    tiny.run("rlhf", **rlhf | {"max_steps": 3}, resume=True, output_dir=kept)
+    assert tiny.metrics(kept, "step") == [1, 2, 3]
+
+
+def test_a_finished_run_is_made_longer_and_never_started_afresh(tmp_path, supervised):
+    tiny.run("sft", **supervised | {"max_steps": 5}, output_dir=tmp_path / "five")
+    tiny.run("sft", **supervised | {"max_steps": 3}, output_dir=tmp_path / "out")
+    three = tiny.weights(tmp_path / "out")
+    tiny.run("sft", **supervised | {"max_steps": 5}, resume=True, output_dir=tmp_path / "out")
+    tiny.assert_same_weights(tmp_path / "five", tmp_path / "out")
+    torch.testing.assert_close(tiny.weights(tmp_path / "out/earlier-runs/1"), three, atol=0, rtol=0)
+    assert [checkpoint.step for checkpoint in list_checkpoints(tmp_path / "out")] == [5]
+
+    shutil.rmtree(tmp_path / "out/checkpoints")
+    with pytest.raises(UserError, match="has finished after 5 updates, and has no checkpoint"):
+        tiny.run("sft", **supervised | {"max_steps": 9}, resume=True, output_dir=tmp_path / "out")
+
+
+def test_export_and_eval_destroy_nothing(tmp_path, supervised, rlhf):
+    for command in ("sft", "dpo"):
+        tiny.run(command, **supervised, output_dir=tmp_path / command)
+    before = tiny.weights(tmp_path / "dpo")
+    for number, source in enumerate(("sft", "sft/checkpoints/step-2"), 1):
+        tiny.run("export", tmp_path / source, output_dir=tmp_path / "dpo")
+        assert (tmp_path / f"dpo/earlier-runs/{number}/model.safetensors").exists()
+    torch.testing.assert_close(tiny.weights(tmp_path / "dpo/earlier-runs/1"), before, atol=0, rtol=0)
+    with pytest.raises(UserError, match="the folder that is to be exported"):
+        tiny.run("export", tmp_path / "sft", output_dir=tmp_path / "sft")
+    for _ in range(2):
+        tiny.run("eval", **rlhf, output_dir=tmp_path / "eval")
+    assert (tmp_path / "eval/earlier-runs/1/answers.jsonl").exists()
+
+
+def test_with_no_output_dir_each_run_is_saved_in_a_new_folder(supervised, capsys):
+    for _ in range(2):
+        tiny.run("sft", **supervised)
+    folders = re.findall(r"this run is saved in (\S+)\.\n", capsys.readouterr().out)
+    assert len(set(folders)) == 2
+    tiny.assert_same_weights(*folders)
+
+
+def test_a_run_saves_by_the_clock_and_goes_on_where_the_disk_has_no_room(tmp_path, supervised, monkeypatch, capsys):
+    flags = supervised | {"max_steps": 3}
+    tiny.run("sft", **flags, save_minutes=1e-9, output_dir=tmp_path / "often")
+    tiny.run("sft", **flags, output_dir=tmp_path / "usual")
+    assert re.findall(r"Saved the checkpoint .*/(\w+)/checkpoints", capsys.readouterr().out) == [
+        *["often"] * 3,
+        "usual",
+    ]
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    tiny.run("sft", **flags, save_minutes=1e-9, output_dir=tmp_path / "full")
+    assert not list_checkpoints(tmp_path / "full") and "without a new checkpoint" in log.warnings[-1]
+    tiny.assert_same_weights(tmp_path / "usual", tmp_path / "full")
+
+
+def test_a_save_that_fails_loses_nothing(tmp_path, supervised, monkeypatch):
     def full_disk(*_, **__):
         raise OSError("No space left on device")
 
-    tiny.run("sft", **supervised, output_dir=tmp_path)
-    weights, metrics = tiny.weights(tmp_path), tiny.metrics(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(RunError, match="(?s)could not be saved.*--resume"):
         patch.setattr(portable, "write_tokenizer", full_disk)
         tiny.run("reward", **supervised, output_dir=tmp_path)
-    assert any("holds a finished model" in warning for warning in log.warnings)
-    torch.testing.assert_close(tiny.weights(tmp_path), weights, atol=0, rtol=0)
     tiny.run("reward", **supervised, output_dir=tmp_path, resume=True)
-    assert "v_head.weight" in tiny.weights(tmp_path) and "eval_acc" in tiny.metrics(tmp_path)[-1]
-    assert tiny.metrics(tmp_path / "earlier-runs/1") == metrics
+    assert "score.weight" in tiny.weights(tmp_path) and "eval_acc" in tiny.metrics(tmp_path)[-1]
+    assert "usual_scores" in tiny.fixture_json(tmp_path / "config.json")["dschat"]
 
 
 @pytest.mark.parametrize("command", ["sft", "reward", "dpo"])
@@ -76,7 +144,7 @@ def test_keep_best_keeps_the_highest_reward(tmp_path, rlhf, function):
         "reward_function": function("return [-abs(len(calls) - 5)] * len(answers)"),
     }
     tiny.run("rlhf", **rlhf | own | {"max_steps": 3}, eval_steps=1, keep_best=True, output_dir=tmp_path)
-    assert [checkpoint.step for checkpoint in list_checkpoints(tmp_path)] == [2]
+    assert [checkpoint.step for checkpoint in list_checkpoints(tmp_path)] == [2, 3]
     assert tiny.fixture_json(tmp_path / "run.json")["best"] == {"step": 2, "metric": "eval_reward", "value": 0}
 
 

@@ -60,7 +60,8 @@ def test_the_next_steps_and_chat_follow_the_saved_format_and_stop_where_the_mode
     tmp_path, tuned, supervised, rlhf, one_prompt, capsys
 ):
     tokenizer = AutoTokenizer.from_pretrained(tuned)
-    wanted = prompt_ids(tokenizer, say("Q: the cat", system="be small"))
+    wanted = prompt_ids(tokenizer, say("the cat"))
+    assert "be small" in tokenizer.decode(wanted) and "Q: the cat" in tokenizer.decode(wanted)
     later = supervised | one_prompt | {"max_seq_len": 96, "model_name_or_path": tuned, "learning_rate": 1e-5}
     tiny.run("dpo", **later, output_dir=tmp_path / "dpo")
     tiny.run("reward", **later, output_dir=tmp_path / "reward")
@@ -86,7 +87,7 @@ def test_the_next_steps_and_chat_follow_the_saved_format_and_stop_where_the_mode
 
 def test_chat_uses_no_template_that_the_model_was_trained_without_and_old_folders_keep_theirs(tmp_path, supervised):
     start = chats.model(tmp_path / "start", "gemma")
-    tiny.run("sft", **supervised | {"model_name_or_path": start}, output_dir=tmp_path / "out")
+    tiny.run("sft", **supervised | {"model_name_or_path": start}, prompt_format="plain", output_dir=tmp_path / "out")
     assert speaker(tmp_path / "out").prompt([], "cat") == "cat" and "<|head|>" in speaker(start).prompt([], "cat")
     config = json.loads((tmp_path / "out/config.json").read_text())
     config["dschat"] = {"prompt_template": None, "plain_prompts": True}  # all that release 0.1 saved
@@ -98,7 +99,7 @@ def test_chat_uses_no_template_that_the_model_was_trained_without_and_old_folder
 def test_a_checkpoint_of_release_01_resumes_though_its_rows_are_read_better_now(tmp_path, supervised, row):
     data = tiny.write_jsonl(tmp_path / "d.jsonl", [row] * 16)
     flags = supervised | {"model_name_or_path": chats.model(tmp_path / "start", "gemma"), "data_path": data}
-    flags |= {"save_steps": 1, "resume": True, "output_dir": tmp_path / "out"}
+    flags |= {"save_steps": 1, "resume": True, "hold_out": "original", "output_dir": tmp_path / "out"}
     tiny.run("sft", **flags | {"max_steps": 1})
     file = tmp_path / "out/checkpoints/step-1/checkpoint.json"
     manifest = json.loads(file.read_text()) | {"format_version": 1}  # which has no checksum
@@ -106,6 +107,7 @@ def test_a_checkpoint_of_release_01_resumes_though_its_rows_are_read_better_now(
     file.write_text(json.dumps(manifest))
     with pytest.raises(UserError, match="the data in --data_path"):
         tiny.run("sft", **flags)
+    del manifest["flags"]["hold_out"]
     file.write_text(json.dumps({name: value for name, value in manifest.items() if name != "has_chats"}))
     tiny.run("sft", **flags)
     assert tiny.metrics(tmp_path / "out", "step") == [1, 2] and "cannot be compared" in " ".join(log.warnings)
@@ -113,11 +115,12 @@ def test_a_checkpoint_of_release_01_resumes_though_its_rows_are_read_better_now(
 
 def test_a_checkpoint_of_release_01_resumes_on_any_data_that_has_not_been_touched(tmp_path, supervised):
     data = tiny.write_jsonl(tmp_path / "d.jsonl", tiny.pairs(16))
-    flags = supervised | {"data_path": tmp_path / "d.jsonl", "save_steps": 1, "resume": True}
+    flags = supervised | {"data_path": tmp_path / "d.jsonl", "save_steps": 1, "resume": True, "hold_out": "original"}
     tiny.run("sft", **flags | {"max_steps": 1}, output_dir=tmp_path / "out")
     file = tmp_path / "out/checkpoints/step-1/checkpoint.json"
     manifest = {name: value for name, value in json.loads(file.read_text()).items() if name != "has_chats"}
     manifest["identity"]["the data in --data_path"] = "as release 0.1 read it"
+    del manifest["flags"]["hold_out"]
     file.write_text(json.dumps(manifest | {"format_version": 1}))
     for change, age in (({"prompt_template": "Q: {prompt}"}, 9), ({}, -9), ({}, 9)):
         os.utime(data, (0, file.stat().st_mtime - age))
@@ -202,7 +205,10 @@ def test_adapters_alone_learn_an_added_end_token(tmp_path, supervised, one_promp
     flags |= {"only_optimize_lora": True, "add_eot_token": True, "eot_token": "<|end|>"}
     tiny.run("sft", **supervised | one_prompt | flags, output_dir=tmp_path / "out")
     ids = torch.tensor([tiny.tokenizer().encode("the cat\nred")])
-    for model in (AutoModelForCausalLM.from_pretrained(tmp_path / "out"), speaker(tmp_path / "out/adapter").model):
+    for model in (
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
+        speaker(tmp_path / "out/adapter").predictor.model.module.model,
+    ):
         assert model(ids).logits[0, -1].softmax(0)[300] > 0.9
 
 

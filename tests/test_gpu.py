@@ -5,6 +5,7 @@ import shutil
 import weakref
 from concurrent.futures import Future
 from dataclasses import replace
+from unittest.mock import patch
 
 import kernel_cases
 import models
@@ -16,16 +17,17 @@ from pretend_card import card
 
 from dschat.utils import log
 from dschat.utils.engine import zero
-from dschat.utils.model import flash_check
+from dschat.utils.job import ranks
+from dschat.utils.model.checks import flash
+from dschat.utils.model.checks.probes import failure_of
 from dschat.utils.model.families import family_of
 from dschat.utils.model.fusing import fused
 from dschat.utils.model.packed import Paths
-from dschat.utils.model.probes import failure_of
+from dschat.utils.model.small_sums import kernels_pass
 from dschat.utils.overriding import overridden
-from dschat.utils.packing import Chunks, Pack
+from dschat.utils.packing import Pack
 from dschat.utils.rollout import graphs
-from dschat.utils.rollout.decoder import Decoder
-from dschat.utils.rollout.sampler import Request, Sampling
+from dschat.utils.rollout.sampling import Request, Sampling
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
@@ -71,6 +73,13 @@ def test_delta_kernel(shape):
     kernel_cases.compare_delta(*shape, torch.bfloat16, CUDA)
 
 
+@pytest.mark.parametrize("shape", kernel_cases.UPDATE_SHAPES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_kernels(shape, dtype):
+    kernel_cases.compare_rounding(*shape, dtype, CUDA)
+    assert kernels_pass(dtype, ranks.device()), log.warnings
+
+
 def assert_decodes_like_the_plain_forward(model, rows, tokens, **chunks):
     prompts = models.texts([1 + row % 40 for row in range(rows)])
     chunks = {"rollout_rows": rows, "join_projections": True} | chunks
@@ -89,8 +98,8 @@ def test_graphs_decode_what_the_plain_forward_gives_while_rows_come_and_go(model
 def test_graphs_go_on_from_a_rows_pages_after_flash_attention_has_added_a_reply(model):
     prompts, more, reply = models.texts((3, 70)), models.texts([35])[0], Future()
     reply.set_result(more)
-    requests, sampling = [Request(prompt, 0) for prompt in prompts], Sampling(80, tuple(range(100)))
-    episodes = Decoder(model, Chunks(), CUDA).converse(requests, sampling, lambda *_: reply)
+    requests = [Request(prompt, Sampling(80, tuple(range(100))), 0) for prompt in prompts]
+    episodes = models.played(models.sampler(model), requests, lambda *_: reply)
     for text, turns in zip(prompts, episodes, strict=True):
         assert len(turns) > 1
         for turn in turns:
@@ -125,17 +134,25 @@ def test_flash_attention_and_rotary_over_packs_with_gradients(model, monkeypatch
     assert all(relative_error(*pair) < 0.05 for pair in zip(*results, strict=True))
 
 
+# The first five have every mechanism between them.
 NEW_SHAPES = {
-    "qwen3_moe": {}, "qwen3_5": {}, "qwen3_next": {}, "gemma3": {}, "gemma4_text+shared_kv": {"global_head_dim": 512},
-    "gpt_oss": {}, "mistral3": {},
+    "qwen3_moe": {}, "qwen3_5": {}, "gemma3": {}, "gemma4_text+shared_kv": {"global_head_dim": 512}, "gpt_oss": {},
 }  # fmt: skip
 if IS_REAL:
-    NEW_SHAPES |= {name: {} for name in ("qwen3", "qwen3_5_moe", "gemma4", "gemma4_text+moe", "granite", "mixtral")}
+    NEW_SHAPES |= {name: {} for name in ("qwen3", "qwen3_5_moe", "qwen3_next", "gemma4", "gemma4_text+moe")}
+    NEW_SHAPES |= {name: {} for name in ("granite", "mistral3", "mixtral")}
+
+
+def all_experts(name):
+    """In bf16, rounding sends a few tokens to other experts, and that noise would hide a fault."""
+    text = tiny.SHAPES[name].get("text_config", tiny.SHAPES[name])
+    count = text.get("num_experts") or text.get("num_local_experts")
+    return {key: count for key in ("num_experts_per_tok", "top_k_experts") if key in text}
 
 
 @pytest.mark.parametrize("name", NEW_SHAPES)
 def test_todays_families_train_by_flash_attention_and_decode_in_graphs_as_transformers_does_in_fp32(tmp_path, name):
-    folder = tiny.shaped_model(tmp_path, name, initializer_range=0.04, **NEW_SHAPES[name])
+    folder = tiny.shaped_model(tmp_path, name, initializer_range=0.04, **NEW_SHAPES[name] | all_experts(name))
     model, stock = (
         models.load(folder, torch.bfloat16, CUDA),
         tiny.published_class(name).from_pretrained(folder).to(CUDA),
@@ -148,10 +165,8 @@ def test_todays_families_train_by_flash_attention_and_decode_in_graphs_as_transf
         wanted = torch.cat([models.plain_logprobs(stock, text) for text in texts])
         assert (found - wanted).abs().mean() < 0.02
         ours, theirs = models.gradients(model.model, found.sum()), models.gradients(stock, wanted.sum(), model.model)
-        assert (
-            relative_error(*(torch.cat([g.flatten() for g in own.values()]) for own in (ours, theirs))) < 0.15
-        )  # a few tokens go to other experts
-        assert all(relative_error(ours[name], theirs[name]) < 0.1 for name in ours if "sinks" in name)
+        assert relative_error(*(torch.cat([g.flatten() for g in own.values()]) for own in (ours, theirs))) < 0.1
+        assert all(relative_error(ours[name], theirs[name]) < 0.05 for name in ours if "sinks" in name)
     assert_decodes_like_the_plain_forward(model, *(80, 64) if IS_REAL else (10, 18), rollout_rows=32 if IS_REAL else 6)
 
 
@@ -159,10 +174,10 @@ def test_todays_families_train_by_flash_attention_and_decode_in_graphs_as_transf
 def test_adapted_experts_train_and_decode_in_graphs_where_grouped_products_would_wait_too(tmp_path, name, dtype):
     folder, tuning = tiny.shaped_model(tmp_path, name, initializer_range=0.04), {"lora_dim": 3, "lora_scope": "experts"}
     model = models.load(folder, dtype, CUDA, only_lora=True, **tuning)
-    assert model.paths.own_experts and model.paths.decoding == "graph", log.warnings
+    assert model.paths.grouped_experts and model.paths.decoding == "graph", log.warnings
     models.move_adapters(model, 0.1)
     pack, results = Pack.predicting(models.texts([3]), [1], CUDA), []  # so that some experts get no token
-    for paths in (model.paths, replace(model.paths, own_experts=False)):
+    for paths in (model.paths, replace(model.paths, grouped_experts=False)):
         with overridden(model, paths=paths):
             results.append(
                 torch.cat([g.flatten() for g in models.gradients(model, model(pack).logprobs.sum()).values()])
@@ -175,7 +190,7 @@ def test_adapted_experts_train_and_decode_in_graphs_where_grouped_products_would
 @torch.no_grad()
 def test_flash_attention_drops_weights_as_written_out_attention_does(tmp_path, family):
     folder = tiny.language_model(tmp_path, family, **WIDE, attention_dropout=0.1)
-    assert failure_of(lambda: flash_check.check_flash(models.load(folder, torch.bfloat16, CUDA).train())) is None
+    assert failure_of(lambda: flash.check_flash(models.load(folder, torch.bfloat16, CUDA).train())) is None
 
 
 @pytest.mark.parametrize("path", ["sliced head", "whole logits", "sampler"])
@@ -212,7 +227,7 @@ def test_a_thousand_captures_share_one_pool():
     count, sizes, pools = torch.zeros(1000, device=CUDA), [], set()
     for number in range(1000):
         graphs.run_and_capture(lambda: count.copy_(count + 1))()
-        pools.add(graphs._newest[0].pool())
+        pools.add(graphs._first[0].pool())
         if number in (10, 999):
             sizes.append((torch.cuda.memory_reserved(), psutil.Process().memory_info().vms))
     assert count.unique().tolist() == [2000] and len(pools) == 1
@@ -255,12 +270,12 @@ def offloading(stage, **more):
     ],
     ids=str,
 )
-def test_step_3_takes_every_fast_path_and_frees_its_engines(tmp_path, on_card, flags, capsys, monkeypatch):
+def test_step_3_takes_every_fast_path_and_frees_its_engines(tmp_path, on_card, flags, capsys):
     if "load_in_4bit" in flags:
         pytest.importorskip("bitsandbytes")
     initialize, trained = zero.library().initialize, weakref.WeakSet()
-    monkeypatch.setattr(zero.library(), "initialize", lambda **kw: trained.add(kw["model"]) or initialize(**kw))
-    tiny.run("rlhf", **on_card | flags, output_dir=tmp_path)
+    with patch.object(zero.library(), "initialize", lambda **kw: trained.add(kw["model"]) or initialize(**kw)):
+        tiny.run("rlhf", **on_card | flags, output_dir=tmp_path)
     rows, out = tiny.metrics(tmp_path), capsys.readouterr().out
     assert "Triton kernel, CUDA graphs" in out and out.count("Batches: ") == out.count("flash attention"), log.warnings
     assert abs(rows[0]["kl"]) < 0.5 and rows[-1]["kl"] != 0 and rows[-1]["skipped_updates"] < len(rows)

@@ -13,10 +13,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from dschat.recipes import RECIPES
-from dschat.step3_rlhf_finetuning.evaluation import pass_at
-from dschat.step3_rlhf_finetuning.reward_function import curve_names
 from dschat.utils import log
 from dschat.utils.errors import UserError
+from dschat.utils.rl.evaluation import pass_at
+from dschat.utils.rl.rewards.functions import curve_names
 from dschat.utils.user_code import load_from_file
 
 
@@ -40,13 +40,13 @@ def test_the_defaults_are_the_usual_ones_and_follow_other_flags():
         parse(),
         "samples_per_prompt kl_ctl actor_learning_rate max_answer_seq_len reward_workers data_split",
     )
-    assert [getattr(config, name) for name in names.split()] == [8, 0, 1e-6, 512, 1, "0,0,1"]
+    assert [getattr(config, name) for name in names.split()] == [8, 0, 1e-6, 2048, 1, "0,0,1"]
     assert (config.per_device_training_batch_size, config.only_optimize_lora, config.clips) == (128, False, (0.2, 0.2))
     config = parse("--samples_per_prompt=4", "--actor_lora_dim=8", "--environment=e.py:E", "--policy_loss=gspo")
     assert (config.per_device_training_batch_size, config.only_optimize_lora, config.reward_workers) == (64, True, 0)
     assert config.clips == (3e-4, 4e-4) and parse("--policy_loss=gspo", "--cliprange=0.2").clips == (0.2, 0.2)
     assert not parse("--actor_lora_dim=8", "--no_only_optimize_lora").only_optimize_lora
-    assert parse("--reward_function", "g.py:g", "f.py:f").reward_functions == ("f.py:f", "g.py:g")
+    assert parse("--reward_function", "g.py:g", "f.py:f").reward_function == ("f.py:f", "g.py:g")
     assert curve_names(["a.py:f", "b.py:f", "b.py:g", "x/c.py:h", "y/c.py:h"]) == ["a.f", "b.f", "g", "c.h.4", "c.h.5"]
 
 
@@ -55,7 +55,7 @@ def test_the_defaults_are_the_usual_ones_and_follow_other_flags():
     [
         ("--reward_weights 1 2", "2 numbers for 1 different"),
         ("--reward_weights nan", "must be finite"),
-        ("--overlong_tokens 513", "at most --max_answer_seq_len"),
+        ("--overlong_tokens 2049", "at most --max_answer_seq_len"),
         ("--max_turns 2", "needs --tools or --environment"),
         ("--advantage_estimator gae --advantage_scale none", "is for --advantage_estimator grpo"),
     ],
@@ -195,7 +195,7 @@ def test_eval_gives_what_a_runs_own_evaluation_gave_and_what_its_answers_add_up_
             wanted = pytest.approx([statistics.fmean(by_prompt), statistics.stdev(by_prompt) / 4])
             assert [found[name], found[f"{name}_se"]] == wanted == [row[prefix + name], row[f"{prefix}{name}_se"]]
     assert "On 16 prompts with 3 answer(s) each" in (out := capsys.readouterr().out) and "no effect here" in out
-    assert sorted(file.name for file in (tmp_path / "eval").iterdir()) == ["answers.jsonl", "eval.json", "eval.yaml"]
+    assert sorted(file.name for file in (tmp_path / "eval").glob("*.*")) == ["answers.jsonl", "eval.json", "eval.yaml"]
 
 
 def test_eval_takes_a_reward_model_a_teacher_and_held_back_rows_and_plans_no_optimizer(tmp_path, grpo, reward, capsys):
@@ -203,7 +203,7 @@ def test_eval_takes_a_reward_model_a_teacher_and_held_back_rows_and_plans_no_opt
     tiny.run("eval", **flags, greedy=True, output_dir=tmp_path)
     found, out = tiny.fixture_json(tmp_path / "eval.json"), capsys.readouterr().out
     assert (
-        found["prompts"] == 5 and abs(found["eval_teacher_kl"]) < 1e-5 and "optimizer" not in out and "teacher" in out
+        found["prompts"] == 2 and abs(found["eval_teacher_kl"]) < 1e-5 and "optimizer" not in out and "teacher" in out
     )
     answers = tiny.read_jsonl(tmp_path / "answers.jsonl")
     assert found["eval_reward"] == pytest.approx(statistics.fmean(row["score"] for row in answers)) != 0

@@ -1,7 +1,8 @@
 import os
 import re
 import shutil
-import sys
+import signal
+import subprocess
 from contextlib import nullcontext
 
 import pytest
@@ -12,9 +13,13 @@ from update_docs import flag_reference
 from dschat.recipes import RECIPES
 from dschat.tools import pipeline
 from dschat.utils.errors import RunError, UserError
+from dschat.utils.job import ranks
 
 COMMANDS = {"step1": "sft", "step2_reward": "reward", "step2_dpo": "dpo", "step3": "rlhf"}
-FLAGS, SCRIPTS = tiny.fixture_json("flags.json"), tiny.fixture_json("launchers.json")["scripts"]
+FLAGS = tiny.fixture_json("flags.json")
+SCRIPTS = tiny.fixture_json("launchers.json")["scripts"]
+STEP_1 = tiny.ROOT / "training/step1_supervised_finetuning"
+LAUNCHER = "training_scripts/any_model/single_gpu/run.sh"
 REQUIRED = {"rlhf": ["--actor_model_name_or_path=a", "--critic_model_name_or_path=c"]}
 
 
@@ -33,7 +38,9 @@ def grouped(argv):
 
 
 @pytest.mark.parametrize(("entry", "command"), COMMANDS.items())
-def test_every_flag_of_the_original_parses_and_keeps_its_default(entry, command):
+def test_every_flag_of_the_original_parses_and_keeps_its_default_unless_the_manual_says(entry, command, monkeypatch):
+    monkeypatch.setattr("dschat.utils.flags.command_line.is_script", True)
+    listed = (tiny.ROOT / "docs/migration.md").read_text().partition("### Defaults that differ")[2].partition("\n#")[0]
     defaults, parser = parse(command).values(), RECIPES[command][0].parser()
     for flag in FLAGS["entry_points"][entry]["flags"]:
         name, default = flag["name"][2:], flag["default"]
@@ -45,7 +52,7 @@ def test_every_flag_of_the_original_parses_and_keeps_its_default(entry, command)
                     *[value] * (flag["action"] == "store"),
                 ]
             )
-        if not flag["required"] and name not in ("dtype", "seed", "data_output_path", "deepscale", "deepscale_config"):
+        if not flag["required"] and not name.startswith("deepscale") and f"`--{name}`" not in listed:
             assert defaults[name] == (tuple(default) if isinstance(default, list) else default), name
     for flag in FLAGS["legacy"]["flags"]:
         if entry in flag["entry_points"]:
@@ -79,10 +86,67 @@ def test_sweeps_make_the_originals_runs_and_kill_nothing(tmp_path, script):
     assert not [path for path in tiny.ROOT.glob("training/**/*.sh") if "kill" in path.read_text()]
 
 
+def fake_deepspeed(tmp_path, script):
+    """Returns a PATH on which `deepspeed` is this shell script."""
+    program = tmp_path / "bin/deepspeed"
+    program.parent.mkdir()
+    program.write_text(f"#!/bin/sh\n{script}")
+    program.chmod(0o755)
+    return f"{program.parent}{os.pathsep}{os.environ['PATH']}"
+
+
+def test_every_step_has_the_same_helper_as_a_real_file():
+    helpers = [folder / "launch.sh" for folder in tiny.ROOT.glob("training/*/training_scripts")]
+    assert len(helpers) >= 4 and not any(helper.is_symlink() for helper in helpers)
+    assert len({helper.read_text() for helper in helpers}) == 1, "copy the edited launch.sh to the other steps"
+
+
+@pytest.mark.parametrize(
+    ("copied_to", "is_absolute", "cwd"),
+    [
+        (None, False, "my step"),
+        (None, True, "."),
+        ("my step/mine.sh", False, "my step"),
+        ("my step/training_scripts/a/b/c/d/mine.sh", False, "my step"),
+        ("else where/training_scripts/mine.sh", True, "my step"),
+    ],
+)
+def test_a_copy_of_a_step_or_of_one_launcher_finds_the_helper(tmp_path, copied_to, is_absolute, cwd):
+    step = shutil.copytree(STEP_1, tmp_path / "my step", symlinks=True)
+    launcher = step / LAUNCHER
+    if copied_to:
+        (tmp_path / copied_to).parent.mkdir(parents=True, exist_ok=True)
+        launcher = launcher.rename(tmp_path / copied_to)
+    if not is_absolute:
+        launcher = launcher.relative_to(step)
+    path = fake_deepspeed(tmp_path, 'printf "<%s>" "$@"; exit 7')
+
+    result = tiny.shell("bash", launcher, "my output", "--data_path", "a b", "", cwd=tmp_path / cwd, PATH=path)
+    assert result.returncode == 7, result.stderr
+    assert result.stdout.startswith("<--num_gpus><1><main.py>")
+    assert result.stdout.endswith("<--output_dir><my output><--data_path><a b><>")
+    assert (tmp_path / cwd / "my output/training.log").read_text() == result.stdout
+
+
+def test_a_launcher_that_cannot_find_the_helper_says_where_to_run_it(tmp_path):
+    result = tiny.shell("bash", shutil.copy(STEP_1 / LAUNCHER, tmp_path), cwd=tmp_path)
+    assert result.returncode == 2
+    assert "training_scripts/launch.sh" in result.stderr and "from its step's folder" in result.stderr
+
+
+def test_deepspeed_takes_the_launchers_place_and_so_gets_its_signals(tmp_path):
+    environment = tiny.fresh_environment(PATH=fake_deepspeed(tmp_path, "echo $$; exec sleep 60"))
+    command = ["bash", STEP_1 / LAUNCHER, tmp_path]
+    with subprocess.Popen(command, cwd=STEP_1, env=environment, stdout=subprocess.PIPE) as process:
+        deepspeed_pid = int(process.stdout.readline())
+        process.terminate()
+    assert deepspeed_pid == process.pid and process.returncode == -signal.SIGTERM
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--fsdp", "full_shard"], "--zero_stage 3.*docs/migration.md"),
+        (["--fsdp", "full_shard"], "(?s)--zero_stage 3.*docs/migration.md"),
         (["--lora_dims", "4"], "did you mean --lora_dim"),
         (["--data_split", "1,2"], "three shares"),
         (["--per_device_train_batch_size", "0"], "at least 1"),
@@ -152,16 +216,36 @@ def test_driver_takes_the_old_flags_and_hands_each_other_flag_to_the_steps_that_
     )
 
 
-def test_driver_runs_real_launchers_and_stops_at_the_first_failing_step_with_its_error(tmp_path, actor, common):
+def test_driver_runs_real_launchers_and_stops_at_the_first_failing_step_with_its_error(tmp_path, actor, start_script):
     tiny.write_jsonl(
         tmp_path / "no pairs.jsonl", [{"prompt": row["prompt"], "answer": row["chosen"]} for row in tiny.pairs(60)]
     )
     flags = tiny.argv(data_path="no pairs.jsonl", max_prompt_seq_len=16, max_answer_seq_len=8, data_output_path="cache")
-    result = tiny.shell(
-        sys.executable, tiny.ROOT / "train.py", "--actor-model", actor, "--reward-model", actor, *flags, cwd=tmp_path
-    )
-    assert result.returncode == 2 and "Step 2 failed" in result.stderr and "the data has no pairs" in result.stderr
+    result = start_script(tiny.ROOT / "train.py", "--actor-model", actor, "--reward-model", actor, *flags, cwd=tmp_path)
+    assert result.wait(600) == 2 and "Step 2 failed" in result.stderr and "the data has no pairs" in result.stderr
     assert "ppl: " in result.stdout and "ppl: " in (tmp_path / "output/actor-models/actor/training.log").read_text()
     assert (tmp_path / "output/actor-models/actor/model.safetensors").exists() and not (
         tmp_path / "output/step3-models"
     ).exists()
+
+
+def test_launchers_for_several_nodes_hand_on_the_hubs_settings_but_no_token(tmp_path, monkeypatch):
+    (tmp_path / ".deepspeed_env").write_text("OWN=1")
+    environment = {"PATH": fake_deepspeed(tmp_path, 'cat "$DS_ENV_FILE"'), "HF_HOME": "/hub", "HF_TOKEN": "secret"}
+    launchers = {path.resolve() for path in tiny.ROOT.glob("training/*/training_scripts/*/multi_node/*.sh")}
+    for launcher in launchers:
+        models = ["a", "c"] if "step3" in str(launcher) else []
+        lines = tiny.shell("bash", launcher, *models, cwd=tmp_path, **environment).stdout.split()
+        assert {"HF_HOME=/hub", "OWN=1"} <= set(lines) and "secret" not in str(lines), launcher
+    assert len(launchers) > 8
+
+
+@pytest.mark.parametrize(
+    ("more", "tasks"),
+    [({"SLURM_STEP_ID": "4294967290"}, "1"), ({"MASTER_ADDR": "a"}, "1"), ({"SLURM_STEP_ID": "0"}, "8")],
+    ids=["salloc's shell", "a batch script", "srun"],
+)
+def test_only_srun_starts_slurms_other_tasks(monkeypatch, more, tasks):
+    monkeypatch.setattr(os, "environ", {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"} | more)
+    ranks.describe_in_environment()
+    assert os.environ["WORLD_SIZE"] == tasks

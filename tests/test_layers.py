@@ -1,18 +1,18 @@
-"""The shape of the source: layers, no circles, and names that are their own."""
+"""The shape of the source: layers, no circles, and recipes that import only public names."""
 
 import ast
 import graphlib
 import re
-from collections import Counter
 
 import tiny
 
-LAYERS = [
-    "utils",
-    *(f"utils.{name}" for name in ["job", "model", "data", "rollout", "engine", "memory", "runtime"]),
-    "",
-    "compat",
-]
+from dschat import api
+
+BELOW_FLAGS = ["job", "model", "rollout", "engine", "plan"]
+LAYERS = ["utils", *(f"utils.{name}" for name in [*BELOW_FLAGS, "flags", "data", "runtime", "rl"]), "", "compat"]
+# DeepSpeed-Chat's import paths, which only pass on the names of `compat`.
+ORIGINAL_PATHS = ["utils.utils", "utils.ds_utils", "utils.perf", "utils.module.lora", "utils.data.data_utils"]
+ORIGINAL_PATHS += ["utils.model.model_utils", "rlhf.ppo_trainer", "rlhf.rlhf_engine"]
 # Without following the links, which show the same files again.
 FILES = {
     ".".join(file.relative_to(tiny.ROOT).with_suffix("").parts).removeprefix("training").strip("."): file
@@ -42,7 +42,8 @@ def imports(module):
 def test_no_import_points_upward_or_closes_a_circle():
     graph = {module: set(imports(module)) for module in FILES}
     upward = [(module, other) for module, others in graph.items() for other in others if layer(other) > layer(module)]
-    assert upward == [("__init__", "compat.aliasing")]  # which is how old spellings come to import
+    assert {module for module, _ in upward} == set(ORIGINAL_PATHS)
+    assert not any(others & set(ORIGINAL_PATHS) for others in graph.values())
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
 
 
@@ -58,17 +59,28 @@ def test_the_links_let_an_editor_find_every_module():
         assert (tiny.ROOT / "dschat" / f"{module.replace('.', '/')}.py").resolve() == FILES[module]
 
 
-def test_files_and_classes_have_names_of_their_own():
-    current = {module: file for module, file in FILES.items() if layer(module) < LAYERS.index("compat")}
-    files = Counter(file.stem for file in current.values())
-    # Each recipe has a main.py and may have its flags.py, and `dschat plan` is named after what it prints.
-    assert {name for name, count in files.items() if count > 1} <= {"__init__", "main", "flags", "plan"}
-    types = Counter(
-        name
-        for file in current.values()
-        for name in re.findall(r"(?m)^(?:class )?([A-Z]+[a-z]\w*)(?:[:(]| = (?!TypeVar))", file.read_text())
-    )
-    assert not [name for name, count in types.items() if count > 1]
+def test_a_recipe_imports_only_public_names():
+    recipes = [module for module in FILES if module.startswith("step")]
+    for module in recipes:
+        outside = {other for other in imports(module) if other.partition(".")[0] != module.partition(".")[0]}
+        assert outside <= {"api", "entry"}, module
+        for node in ast.walk(ast.parse(FILES[module].read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module == "dschat.api":
+                assert {alias.name for alias in node.names} <= set(api.__all__), module
+
+
+def test_the_manual_lists_the_public_names():
+    table = (tiny.ROOT / "docs/editing.md").read_text().partition("## Names that you can rely on")[2]
+    assert set(api.__all__) <= set(re.findall(r"`(\w+)`", table))
+
+
+def test_backward_is_called_in_one_place():
+    calls = {module: re.findall(r"\b(\w+)\.backward\(", file.read_text()) for module, file in FILES.items()}
+    assert {module: owners for module, owners in calls.items() if owners} == {
+        "utils.engine.trainer": ["model"],
+        "utils.engine.trained": ["engine"],  # which that call reaches
+        "compat.padded_maths": ["autograd"],  # on a subclass's loss, and never on a model
+    }
 
 
 def test_utils_knows_no_recipe_by_name():
@@ -79,5 +91,8 @@ def test_utils_knows_no_recipe_by_name():
         if module.startswith("utils") and isinstance(node, ast.Constant)
         if re.fullmatch(r"sft|dpo|rlhf|answers_only|step\d\w*", str(node.value))
     }
-    # Neither decides anything, and neither may change: a key that checkpoints hold, and a released default.
-    assert named == {("utils.data.blocks", "sft"), ("utils.config", "step2_tensorboard")}
+    assert {module for module, _ in named} <= {
+        "utils.data.blocks",
+        "utils.data.purposes",
+        "utils.rl.reporting.logs",
+    }  # stored names

@@ -108,7 +108,7 @@ def test_gated_missing_and_uncached_models_each_get_their_own_advice(monkeypatch
         (errors.RepositoryNotFoundError, "Check the spelling"),
     ):
 
-        def refuse(*_, error=error):
+        def refuse(*_, error=error, **__):
             raise error.__new__(error)
 
         monkeypatch.setattr("dschat.utils.model.files.source.hf_hub_download", refuse)

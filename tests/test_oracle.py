@@ -20,23 +20,24 @@ from transformers import PreTrainedTokenizerFast
 
 from dschat.recipes import RECIPES
 from dschat.utils import log
-from dschat.utils.rollout.sampler import Sampling
+from dschat.utils.rollout.sampling import Sampling
 
 VOCABULARY = 24
-TUNING = {"weight_decay": 0, "lora_dim": 0, "lora_module_name": "layers.", "lora_learning_rate": 5e-4}
+TUNING = {"weight_decay": 0, "lora_dim": 0, "lora_module_name": "layers.", "lora_learning_rate": 1e-5}
 # The defaults, as the manual gives them.
 EVERY_STEP = {
     "gradient_accumulation_steps": 1, "lr_scheduler_type": "cosine", "num_warmup_steps": 0, "warmup_ratio": None,
-    "max_grad_norm": 1.0, "adam_betas": [0.9, 0.95], "lora_alpha": 1, "only_optimize_lora": False, "max_steps": None,
+    "max_grad_norm": 1.0, "adam_betas": [0.9, 0.95], "lora_alpha": 32, "only_optimize_lora": True, "max_steps": None,
 }  # fmt: skip
 SUPERVISED = EVERY_STEP | TUNING | {
-    "learning_rate": 1e-3, "per_device_train_batch_size": 16, "max_seq_len": 512, "num_train_epochs": 1,
-    "dropout": None,
+    "learning_rate": 2e-5, "per_device_train_batch_size": 16, "max_seq_len": 512, "num_train_epochs": 1,
+    "dropout": None, "lora_learning_rate": 2e-4,
 }  # fmt: skip
+DPO_RATES = {"learning_rate": 1e-6, "lora_learning_rate": 1e-5}
 DEFAULTS = {
-    "sft": SUPERVISED | {"answer_only_loss": False, "loss_on": "all"},
+    "sft": SUPERVISED | {"answer_only_loss": False, "loss_on": "assistant"},
     "reward": SUPERVISED | {"learning_rate": 5e-5},
-    "dpo": SUPERVISED | {"beta": 0.1, "label_smoothing": 0},
+    "dpo": SUPERVISED | {"beta": 0.1, "label_smoothing": 0, "dropout": 0} | DPO_RATES,
     "rlhf": EVERY_STEP | {f"{role}_{name}": value for role in ("actor", "critic") for name, value in TUNING.items()} | {
         "actor_learning_rate": 9.65e-6, "critic_learning_rate": 5e-6, "value_head_learning_rate": 1e-3,
         "num_warmup_steps": 100, "critic_warmup_steps": 0, "per_device_generation_batch_size": 16,
@@ -64,6 +65,7 @@ NOT_IN_THE_MATHS = """
     print_answers_interval enable_tensorboard tensorboard_path enable_wandb local_rank deepspeed deepspeed_config
     status_file prompt_format system_prompt chat_template chat_template_kwargs long_rows keep_best reward_workers
     reward_retries eval_samples tools environment max_turns tool_timeout tool_workers train_experts
+    hold_out label_column template_date save_minutes lora_start answer_only_loss
 """
 
 ROWS = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "dropout": 0, "learning_rate": 3e-3}
@@ -82,10 +84,12 @@ TWO_FUNCTIONS = {"reward_function": "<functions>", "reward_weights": [0.5, -2]}
 TEACHER = {"teacher_model_name_or_path": "<teacher>", "temperature": 0.8}
 SAMPLER_ERROR = 0.4
 CASES = {
-    "sft": ("sft", IN_FULL | {"answer_only_loss": True}),
-    "sft lora": ("sft", ONLY_LORA | {"loss_on": "assistant"}),
+    "sft": ("sft", IN_FULL | {"loss_on": "all"}),
+    "sft lora": ("sft", ONLY_LORA),
+    "sft lora and the rest": ("sft", ONLY_LORA | {"only_optimize_lora": False}),
     "reward": ("reward", IN_FULL),
     "reward lora": ("reward", ONLY_LORA | {"max_grad_norm": 1.0}),
+    "reward lora and the rest": ("reward", ONLY_LORA | {"only_optimize_lora": False}),
     "dpo": ("dpo", IN_FULL | {"beta": 0.7, "label_smoothing": 0.2}),
     "dpo lora": ("dpo", ONLY_LORA | {"only_optimize_lora": False, "max_grad_norm": 1.0}),
     "dpo only lora": ("dpo", ONLY_LORA | ADAM),
@@ -101,7 +105,7 @@ CASES = {
         "actor_lora_dim": 2, "actor_lora_module_name": "mlp", "actor_lora_learning_rate": 2e-2, "lora_alpha": 6,
         "critic_lora_dim": 3, "critic_lora_module_name": "self_attn", "critic_lora_learning_rate": 3e-2,
         "per_device_generation_batch_size": 3, "per_device_training_batch_size": 3, "gradient_accumulation_steps": 2,
-        "unsupervised_dataset_name": "<text>", "unsup_coef": 0.6,
+        "unsupervised_dataset_name": "<text>", "unsup_coef": 0.6, "only_optimize_lora": False,
     }),
     "ppo value head": ("rlhf", SIXES | {
         "reward_function": "<function>", "value_head_learning_rate": 2e-2, "critic_warmup_steps": 1, "target_kl": 9,
@@ -110,7 +114,7 @@ CASES = {
     "rloo": ("rlhf", GROUPS | {"advantage_estimator": "rloo"}),
     "grpo": ("rlhf", GROUPS | {"advantage_estimator": "grpo"}),
     "grpo lora": ("rlhf", GROUPS | {
-        "advantage_estimator": "grpo", "actor_lora_dim": 2, "only_optimize_lora": True, "actor_lora_learning_rate": 0.1,
+        "advantage_estimator": "grpo", "actor_lora_dim": 2, "actor_lora_learning_rate": 0.01,
         "kl_ctl": 0, "warmup_ratio": 0.25, "max_steps": 3, "max_grad_norm": 0.01,
     }),
     "rloo larger than the budget": ("rlhf", GROUPS | {"advantage_estimator": "rloo", "micro_batch_tokens": 20}),
@@ -143,12 +147,12 @@ def as_words(text):
     return [int(word[1:]) for word in text.split()]
 
 
-def make_world(folder, family="llama", system=(), **shape):
+def make_world(folder, family="llama", system=(), dtype=torch.float32, **shape):
     """Each word is one token, so the texts that a run writes down give back its tokens."""
     draw = random.Random(0)
     words = Tokenizer(models.WordLevel({"<eos>": 0} | {f"w{n}": n for n in range(1, VOCABULARY)}, "<eos>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    policy = tiny.language_model(folder / "policy", family, vocab_size=VOCABULARY, **shape)
+    policy = tiny.language_model(folder / "policy", family, dtype=dtype, vocab_size=VOCABULARY, **shape)
     scorer = tiny.reward_model(
         folder / "scorer", family, scale=1.5, dschat={"closing_text": ""}, vocab_size=VOCABULARY, **shape
     )
@@ -291,6 +295,44 @@ def test_a_run_makes_the_oracles_updates_and_every_flag_counts(tmp_path, world, 
                 pytest.fail(f"--{name} makes no difference in this case")
 
 
+YOUNG = {"max_steps": 3, "lr_scheduler_type": "constant", "learning_rate": 1e-5, "lora_learning_rate": 2e-4}
+YOUNG_ADAPTERS = {"lora_dim": 8, "lora_alpha": 8, "only_optimize_lora": True}
+
+
+@pytest.fixture(scope="module")
+def bf16_world(tmp_path_factory):
+    """Most of its weights have steps of 2e-4 or 5e-4, and those of its norms 8e-3."""
+    shape = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05, "dtype": torch.bfloat16}
+    return make_world(tmp_path_factory.mktemp("bf16"), **shape)
+
+
+@pytest.mark.parametrize(
+    ("command", "changes"),
+    [("dpo", YOUNG_ADAPTERS), ("dpo", YOUNG_ADAPTERS | {"zero_stage": 3}), ("sft", {}), ("sft", {"zero_stage": 2})],
+    ids=["adapters", "sharded adapters", "whole", "whole, in partitions"],
+)
+def test_a_model_saved_in_bf16_gains_what_the_oracle_gains_from_updates_far_below_one_step(
+    tmp_path, bf16_world, command, changes
+):
+    given, changed = flags_in(bf16_world, command, ROWS | YOUNG | changes)
+    tiny.run(command, **given | changed, dtype="bf16", output_dir=tmp_path)
+    adapters = tiny.weights(tmp_path / "adapter") if changes.get("lora_dim") else {}
+    # The first factors have hardly moved.
+    drawn = {name.removeprefix("base_model.").replace(".weight", ".default.weight"): a for name, a in adapters.items()}
+    history = oracles_updates(bf16_world, command, given | changed, tmp_path, {"model": drawn}, None)["model"]
+    start, exact = oracle.Policy(bf16_world.policy), oracle.Policy(bf16_world.policy)
+    oracle.Trainer(exact, SimpleNamespace(**DEFAULTS[command] | changed), 1, drawn)
+    exact.load_state_dict(history[-1]["weights"], strict=False)
+    texts = [prompt + answer + [oracle.EOS] for prompt, *answers in bf16_world.rows for answer in answers]
+    in_answer = oracle.mask_from([len(prompt) for prompt, *answers in bf16_world.rows for _ in answers], texts)
+
+    def gain(model):
+        chosen, rejected = ((model(texts) - start(texts)) * in_answer).sum(1).view(-1, 2).sum(0).tolist()
+        return chosen - rejected if command == "dpo" else chosen
+
+    assert gain(exact) > 0 and gain(oracle.Policy(tmp_path)) == pytest.approx(gain(exact), rel=0.05)
+
+
 ONE_UPDATE = {"max_steps": 1, "max_grad_norm": 0}
 SHARING = ONE_UPDATE | {"max_prompt_seq_len": 12}
 ALGORITHMS = {
@@ -332,8 +374,8 @@ def assert_trees_give_the_oracles_gradients(folder, world, monkeypatch, algorith
         assert torch.stack(errors).norm() < tolerance * update["grad_norm"]
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.parametrize("family", tiny.REGISTERED)
+# Each family meets one algorithm here, and another on the card.
+@pytest.mark.parametrize(("family", "algorithm"), list(zip(tiny.REGISTERED, reversed(ALGORITHMS), strict=True)))
 def test_trees_give_the_oracles_gradients(tmp_path, sharing_world, monkeypatch, family, algorithm):
     assert_trees_give_the_oracles_gradients(tmp_path, sharing_world(family), monkeypatch, algorithm, "fp32", 1e-4)
 
@@ -356,7 +398,9 @@ def first_case_with(command, name):
 @pytest.mark.parametrize("command", DEFAULTS)
 def test_every_flag_that_enters_the_maths_is_in_a_case(command):
     names = {flag.name for flag in fields(RECIPES[command][0]) if flag.metadata and not flag.metadata["no_effect"]}
-    assert not [name for name in names - set(NOT_IN_THE_MATHS.split()) if not first_case_with(command, name)]
+    assert [name for name in names - set(NOT_IN_THE_MATHS.split()) if not first_case_with(command, name)] == [
+        "dropout"
+    ] * (command == "dpo")  # whose default, 0, is the only rate with no noise
 
 
 def test_the_oracle_shares_no_code_with_the_product():

@@ -2,6 +2,7 @@
 
 import re
 from argparse import Namespace
+from statistics import fmean
 from types import SimpleNamespace
 
 import oracle
@@ -53,6 +54,7 @@ def train(world, monkeypatch):  # noqa: F811
 
         def assert_like(oracle_class=oracle.Rlhf, **more):
             twin = oracle_class(SimpleNamespace(**DEFAULTS["rlhf"] | flags | more), starts, low_words)
+            twin.centre = fmean(twin.by_model(*pair) for pair in answered[: len(batches[0]["input_ids"])])
             samples = twin.experience(answered)
             twin.update(samples, 1, None), twin.update(samples, 2, None)
             assert_agree(found, {role: own.history for role, own in twin.trainers.items()}, starts)
@@ -217,7 +219,7 @@ def test_the_manuals_subclass_takes_effect(train):
     class Twin(oracle.Rlhf):
         def score(self, prompt, answer):
             score = float(self.judge([prompt + [token for token in answer if token]])[0, -1])
-            return max(-5, min(5, score - 0.01 * len(answer)))
+            return max(self.centre - 5, min(self.centre + 5, score - 0.01 * len(answer)))
 
     exec(re.search(r"(?s)```python\n(.*?)```", (tiny.ROOT / "docs/migration.md").read_text())[1], names := {})
     result = train(names["BriefTrainer"])

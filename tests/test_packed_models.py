@@ -11,12 +11,14 @@ from dschat.utils import log
 from dschat.utils.errors import UserError
 from dschat.utils.job.background import in_background
 from dschat.utils.model import logprobs, rotary
-from dschat.utils.model.checks import check_rotary, failure_of
+from dschat.utils.model.checks.training import check_rotary, failure_of
 from dschat.utils.model.compiling import compile_layers
 from dschat.utils.model.faster_layers import InPlaceLoraLinear
 from dschat.utils.model.files.loading import reference_of
+from dschat.utils.model.linear_adapters import AdaptedLinear
 from dschat.utils.model.lora import lora_layers
-from dschat.utils.packing import Pack, deal
+from dschat.utils.packing import Pack
+from dschat.utils.partitioning import partition
 
 
 @pytest.mark.parametrize("family", tiny.REGISTERED | tiny.UNREGISTERED)
@@ -41,7 +43,7 @@ def test_faster_layers_give_what_stock_transformers_and_peft_give_with_gradients
     stock.load_state_dict(model.state_dict())
     for name, parameter in stock.named_parameters():
         parameter.requires_grad_(model.get_parameter(name).requires_grad)
-    assert set(map(type, lora_layers(model).values())) == {InPlaceLoraLinear}
+    assert set(map(type, lora_layers(model).values())) == {InPlaceLoraLinear if family == "llama" else AdaptedLinear}
     assert (torch.nn.RMSNorm in map(type, model.modules())) == (family == "llama")
     logprobs = [models.plain_logprobs(one, text) for one in (model, stock)]
     torch.testing.assert_close(*logprobs, atol=1e-4, rtol=1e-4)
@@ -53,7 +55,7 @@ def test_the_rotary_kernel_stands_in_for_one_thread_and_a_wrong_turn_fails_its_c
     model, (text,) = models.load(actor), models.texts([7])
     wanted = models.plain_logprobs(model.model, text)
     monkeypatch.setattr(rotary, "_turn", lambda query, key, *_: (query.clone(), key.clone()))
-    with rotary.own_rotary(model.model):
+    with rotary.rotary_by_kernel(model.model):
         assert not torch.allclose(models.plain_logprobs(model.model, text), wanted)
         assert torch.equal(in_background(lambda: models.plain_logprobs(model.model, text)).result(), wanted)
     assert torch.equal(models.plain_logprobs(model.model, text), wanted)
@@ -85,7 +87,7 @@ def test_dealing_loses_nothing_and_keeps_budget_and_balance(seed):
         draw.randint(1, 300),
         draw.randint(1, 5),
     )
-    dealt = deal(lengths, budget, ranks)
+    dealt = partition(lengths, budget, ranks)
     assert sorted(index for rank in dealt for batch in rank for index in batch) == list(range(len(lengths)))
     assert len(dealt) == ranks and len({len(rank) for rank in dealt}) == 1
     assert all(len(batch) == 1 or sum(lengths[i] for i in batch) <= budget for rank in dealt for batch in rank)

@@ -1,5 +1,6 @@
-"""Rollouts on the paged cache, against release 0.1's answers and against sampling written out in plain torch."""
+"""Rollouts on the paged cache, against recorded answers and against sampling written out in plain torch."""
 
+import time
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -7,19 +8,20 @@ from functools import partial
 import models
 import numpy as np
 import pytest
-import release_answers
+import recorded_answers
 import tiny
 import torch
 
 from dschat.utils import log
-from dschat.utils.packing import Chunks
-from dschat.utils.rollout import looks, scheduler
-from dschat.utils.rollout.decoder import Decoder
+from dschat.utils.chunks import Chunks
+from dschat.utils.job.background import in_background
+from dschat.utils.rollout import decode_loop, scheduler
 from dschat.utils.rollout.paged_cache import PagedCache
-from dschat.utils.rollout.sampler import Request, Sampling
+from dschat.utils.rollout.sampler import Sampler
+from dschat.utils.rollout.sampling import Request, Sampling
 from dschat.utils.rollout.slots import Slots
 
-RELEASED = tiny.fixture_json("release-0.1/answers.json")
+RECORDED = tiny.fixture_json("recorded-answers.json")
 FAMILIES = ["gpt2", "starcoder2", "gpt_oss", "qwen3_5_text", "phi3+longrope"]
 SAMPLING = Sampling(30, tuple(range(30)), seed=2)
 
@@ -27,9 +29,11 @@ SAMPLING = Sampling(30, tuple(range(30)), seed=2)
 @pytest.fixture
 def rollouts(monkeypatch):
     """Those that have run, on pages of 4 tokens."""
-    run, seen = looks.Rollout.run, []
+    start, seen = decode_loop.DecodeLoop.__init__, []
     monkeypatch.setattr(scheduler, "PAGE_TOKENS", 4)
-    monkeypatch.setattr(looks.Rollout, "run", lambda rollout: seen.append(rollout) or run(rollout))
+    monkeypatch.setattr(
+        decode_loop.DecodeLoop, "__init__", lambda loop, *a, **k: seen.append(loop) or start(loop, *a, **k)
+    )
     return seen
 
 
@@ -40,7 +44,7 @@ def model(request, tmp_path_factory):
 
 
 def at_a_cards_pace(monkeypatch):
-    monkeypatch.setattr(looks, "STEPS_PER_LOOK", looks.STEPS_PER_LOOK | {"cpu": looks.STEPS_PER_LOOK["cuda"]})
+    monkeypatch.setattr(decode_loop, "DEVICES_WITH_FREE_SYNCS", ())
 
 
 def promised(tokens):
@@ -73,47 +77,30 @@ def written_out(model, request, sampling, reply=lambda turns: None, is_stop=lamb
     [(24, 0, 4096, False), (1, 0, 1, False), (5, 9999, 60, False), (24, 150, 4096, True), (7, 1, 40, True)],
 )
 @pytest.mark.parametrize("pace", ["cpu", "card"])
-def test_answers_are_the_releases_for_any_slots_and_pool(
+def test_answers_are_the_recorded_ones_for_any_slots_and_pool(
     rollouts, monkeypatch, slots, cache_tokens, prefill_tokens, evicts, pace
 ):
     if pace == "card":
         at_a_cards_pace(monkeypatch)
     chunks = Chunks(rollout_rows=slots, cache_tokens=cache_tokens, prefill_tokens=prefill_tokens)
-    decoder = Decoder(release_answers.actor(), chunks, tiny.CPU)
-    answers = decoder.generate(release_answers.requests(), release_answers.SAMPLING)
-    assert [answer.tokens for answer in answers] == RELEASED
+    sampler = Sampler(recorded_answers.actor(), chunks)
+    answers = models.answered(sampler, recorded_answers.requests())
+    assert [answer.tokens for answer in answers] == RECORDED
     assert bool(rollouts[0].scheduler.evictions) == evicts
     assert rollouts[0].cache.pages[0] <= max(15, cache_tokens / 4 + 1 if cache_tokens else 15 * slots)
-
-
-def test_the_released_wave_and_cache_still_decode():
-    from dschat.utils.rollout.cache import KVCache
-    from dschat.utils.rollout.wave import Wave
-
-    model, requests = release_answers.actor().requires_grad_(False), release_answers.requests()
-    wave = Wave(model, requests, release_answers.SAMPLING, tiny.CPU)
-    wave.prefill(50, int), wave.step()
-    assert [answer.tokens for answer in wave.decode(int, use_graph=False)] == RELEASED
-
-    (short, long), cache = models.texts((4, 11)), KVCache(model, rows=3, capacity=12)
-    cache.prefill([short[:-1], long[:-1]], [[0, 1], [2]], tiny.CPU)
-    cache.keep(2, moved_from=torch.tensor([2]), moved_to=torch.tensor([0]))
-    logits = cache.next_logits(torch.tensor([long[-1], short[-1]]), torch.tensor([10, 3]), span=11)
-    wanted = [model.model(torch.tensor([text])).logits[0, -1] for text in (long, short)]
-    torch.testing.assert_close(logits, torch.stack(wanted), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("pace", ["cpu", "card"])
 def test_256_rows_of_spread_lengths_keep_16_slots_busy(monkeypatch, pace):
     if pace == "card":
         at_a_cards_pace(monkeypatch)
-    model = release_answers.actor()
+    model = recorded_answers.actor()
     monkeypatch.setattr(PagedCache, "next_logits", lambda _, token, *__: torch.zeros(len(token), model.vocabulary))
-    decoder = Decoder(model, Chunks(rollout_rows=16), tiny.CPU)
-    answers = decoder.generate([Request([5, 6], index) for index in range(256)], Sampling(128, tuple(range(6))))
+    sampler = Sampler(model, Chunks(rollout_rows=16))
+    answers = [group[0] for group in sampler.sample([[5, 6]] * 256, Sampling(128, tuple(range(6))))]
     lengths = [len(answer.tokens) for answer in answers]
     assert min(lengths) < 5 and max(lengths) == 128
-    assert sum(lengths) / 16 < decoder.steps <= 1.15 * sum(lengths) / 16 + 128
+    assert sum(lengths) / 16 < sampler.decode_steps <= 1.15 * sum(lengths) / 16 + 128
 
 
 def test_a_decoder_starts_at_the_cache_that_it_last_needed(rollouts, monkeypatch):
@@ -121,10 +108,11 @@ def test_a_decoder_starts_at_the_cache_that_it_last_needed(rollouts, monkeypatch
     monkeypatch.setattr(
         PagedCache, "grow", lambda cache, window, pages: sizes.append(pages) or grow(cache, window, pages)
     )
-    decoder, requests = Decoder(release_answers.actor(), Chunks(), tiny.CPU), [Request([30], n) for n in range(20)]
-    decoder.generate(requests, replace(SAMPLING, max_tokens=40, stop_ids=tuple(range(8))))
+    sampling = replace(SAMPLING, max_tokens=40, stop_ids=tuple(range(8)))
+    sampler, requests = Sampler(recorded_answers.actor(), Chunks()), [Request([30], sampling, n) for n in range(20)]
+    models.answered(sampler, requests)
     first = list(sizes)
-    decoder.generate(requests, replace(SAMPLING, max_tokens=40, stop_ids=tuple(range(8))))
+    models.answered(sampler, requests)
     assert len(first) > 1 and sizes == [*first, first[-1]] and first[-1] <= 1.5 * rollouts[0].scheduler.pools[0].size
 
 
@@ -134,7 +122,6 @@ def tool_output(number, turns):
 
 @pytest.mark.parametrize("way", ["roomy", "evicting", "no trees", "plain", "stop strings"])
 def test_episodes_go_on_from_their_pages_as_if_written_out(model, rollouts, monkeypatch, way):
-    requests = [Request(text, index, n) for index, text in enumerate(models.texts((1, 6, 13))) for n in range(2)]
     chunks, sampling, is_stop = Chunks(rollout_rows=4), SAMPLING, lambda turn: False
     if way == "evicting":
         chunks.cache_tokens = 44
@@ -144,16 +131,19 @@ def test_episodes_go_on_from_their_pages_as_if_written_out(model, rollouts, monk
         sampling = replace(sampling, find_stop=lambda _, own: next((n + 1 for n, t in enumerate(own) if t > 250), None))
     paths = {"no trees": {"prefix_trees": False}, "plain": {"decoding": "plain"}}
     monkeypatch.setattr(model, "paths", replace(model.paths, **paths.get(way, {})))
+    requests = [
+        Request(text, sampling, index, n) for index, text in enumerate(models.texts((1, 6, 13))) for n in range(2)
+    ]
     seen = [[] for _ in requests]
 
     def reply(number, answer):
         seen[number].append(answer.tokens)
         return promised(tool_output(number, seen[number]))
 
-    episodes = Decoder(model, chunks, tiny.CPU).converse(requests, sampling, reply)
+    episodes = models.played(Sampler(model, chunks), requests, reply)
     assert max(map(len, episodes)) == 3
-    if way == "evicting":  # where every layer slides, the rows never outgrow this pool
-        assert bool(rollouts[0].scheduler.evictions) == (0 in rollouts[0].cache.pages)
+    if way == "evicting":
+        assert rollouts[0].scheduler.evictions
     for number, (request, turns) in enumerate(zip(requests, episodes, strict=True)):
         wanted, logprobs = written_out(model, request, sampling, partial(tool_output, number), is_stop)
         assert [turn.tokens for turn in turns] == wanted
@@ -161,7 +151,8 @@ def test_episodes_go_on_from_their_pages_as_if_written_out(model, rollouts, monk
 
 
 @pytest.mark.parametrize("model", FAMILIES[:-1], indirect=True)  # under longrope, long and short rows decode apart
-def test_a_row_that_comes_back_runs_only_its_new_tokens_and_others_decode_meanwhile(model):
+def test_a_row_that_comes_back_runs_only_its_new_tokens_and_others_decode_meanwhile(model, monkeypatch):
+    monkeypatch.setattr(decode_loop, "STEPS_FOR_A_REPLY", 5)
     slow, computed = Future(), []
 
     def note(_, inputs, __):
@@ -169,14 +160,30 @@ def test_a_row_that_comes_back_runs_only_its_new_tokens_and_others_decode_meanwh
         if len(computed) == 8:
             slow.set_result([50] * 7)
 
-    requests, turns = [Request(text, index) for index, text in enumerate(models.texts((40, 1)))], iter([slow])
+    requests, turns = [Request(text, SAMPLING, index) for index, text in enumerate(models.texts((40, 1)))], iter([slow])
     first_token = written_out(model, requests[0], Sampling(1, ()))[0][0][0]
     with model.model.get_input_embeddings().register_forward_hook(note):
-        episodes = Decoder(model, Chunks(), tiny.CPU).converse(
-            requests, Sampling(12, (first_token,)), lambda *_: next(turns, promised(None))
-        )
+        requests = [replace(request, sampling=Sampling(12, (first_token,))) for request in requests]
+        episodes = models.played(models.sampler(model), requests, lambda *_: next(turns, None))
     assert [len(turn.tokens) for turn in episodes[0]] == [1, 4]
     assert computed[:10] == [1, 39, 2, 1, 1, 1, 1, 1, 7, 2]  # the probe, the prompt, steps, and the 7 new tokens
+
+
+def test_how_long_a_tool_takes_changes_neither_the_steps_nor_a_bit_of_the_answers_in_bf16(actor):
+    model = models.load(actor, torch.bfloat16)
+    requests = [Request(text, SAMPLING, index) for index, text in enumerate(models.texts(range(1, 13)))]
+
+    def played(seconds):
+        def reply(number, _):
+            return in_background(lambda: time.sleep(seconds * (number % 3)) or [50 + number] * 3)
+
+        rows = []
+        with model.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(ids[0].numel())):
+            episodes = models.played(models.sampler(model, rollout_rows=8), requests, reply)
+        return rows, [(turn.tokens, turn.logprobs.tolist()) for turns in episodes for turn in turns]
+
+    quick = played(0)
+    assert played(0.02) == quick and len(quick[1]) > 2 * len(requests)
 
 
 def test_a_rollout_that_runs_out_of_memory_goes_on_with_half_and_gives_the_same(monkeypatch):
@@ -189,6 +196,6 @@ def test_a_rollout_that_runs_out_of_memory_goes_on_with_half_and_gives_the_same(
         step(slots, count)
 
     monkeypatch.setattr(Slots, "step", cramped)
-    decoder = Decoder(release_answers.actor(), Chunks(rollout_rows=12), tiny.CPU)
-    assert [own.tokens for own in decoder.generate(release_answers.requests(), release_answers.SAMPLING)] == RELEASED
+    sampler = Sampler(recorded_answers.actor(), Chunks(rollout_rows=12))
+    assert [own.tokens for own in models.answered(sampler, recorded_answers.requests())] == RECORDED
     assert "--rollout_batch_size 6" in log.warnings[0]

@@ -13,23 +13,28 @@ from dschat.utils import log
 from dschat.utils.engine.frozen import Frozen
 from dschat.utils.engine.trained import Trained
 from dschat.utils.errors import DoesNotFit, RunError
-from dschat.utils.memory.machine import GIB, container_limit
-from dschat.utils.memory.sizing import verdict
+from dschat.utils.flags import command_line
+from dschat.utils.overriding import overridden
+from dschat.utils.plan.describing import verdict
+from dschat.utils.plan.machine import GIB, container_limit
 
-A = """rlhf --actor_model_name_or_path EleutherAI/polyglot-ko-5.8b --critic_model_name_or_path gpt2-medium
+pytestmark = pytest.mark.xdist_group("plans")  # so that each model is measured once
+POLYGLOT = """rlhf --actor_model_name_or_path EleutherAI/polyglot-ko-5.8b --critic_model_name_or_path gpt2-medium
     --per_device_generation_batch_size 8 --per_device_training_batch_size 8 --gradient_accumulation_steps 16"""
-B = """rlhf --actor_model_name_or_path facebook/opt-{} --critic_model_name_or_path facebook/opt-350m
+OPT = """rlhf --actor_model_name_or_path facebook/opt-{} --critic_model_name_or_path facebook/opt-350m
     --max_prompt_seq_len 1024 --max_answer_seq_len 1024"""
-C = """sft --model_name_or_path bigcode/starcoder --gpus 8 --per_device_train_batch_size 2
+STARCODER = """sft --model_name_or_path bigcode/starcoder --gpus 8 --per_device_train_batch_size 2
     --gradient_accumulation_steps 16 --max_seq_len 1024"""
-D = """rlhf --actor_model_name_or_path meta-llama/Llama-2-7b-hf --reward_function f.py:f --samples_per_prompt 4
+LLAMA_7B = """rlhf --actor_model_name_or_path meta-llama/Llama-2-7b-hf --reward_function f.py:f --samples_per_prompt 4
     --advantage_estimator grpo --per_device_generation_batch_size {0} --per_device_training_batch_size {1} --gpus {2}"""
-E = """rlhf --actor_model_name_or_path meta-llama/Llama-2-70b-hf --critic_model_name_or_path meta-llama/Llama-2-7b-hf
-    --gpus 8 --nodes 2 --actor_zero_stage 3 --critic_zero_stage 3 --offload"""
+LLAMA_70B = """rlhf --actor_model_name_or_path meta-llama/Llama-2-70b-hf --gpus 8 --nodes 2
+    --critic_model_name_or_path meta-llama/Llama-2-7b-hf --actor_zero_stage 3 --critic_zero_stage 3 --offload"""
 
 
 def plan(*lines):
-    return plan_for(" ".join(lines).split())
+    """As a step's main.py would."""
+    with overridden(command_line, is_script=True):
+        return plan_for(" ".join(lines).split())
 
 
 def assert_advice_fits(refused, *lines):
@@ -44,7 +49,6 @@ def assert_advice_fits(refused, *lines):
 @pytest.mark.parametrize(
     "launcher", tuned_launchers(), ids=lambda path: f"{path.parts[-5][:5]}/{'/'.join(path.parts[-3:])}"
 )
-@pytest.mark.xdist_group("plans")
 def test_each_tuned_launcher_fits_with_8_percent_to_spare_as_its_header_says(launcher):
     planned = plan_for(plan_arguments(launcher))
     assert planned.gpu_peak <= 0.92 * 79 * GIB
@@ -52,32 +56,35 @@ def test_each_tuned_launcher_fits_with_8_percent_to_spare_as_its_header_says(lau
     assert abs(int(stated[0]) - int(current[0])) <= 3, "run python scripts/update_docs.py"
 
 
-def test_case_a_fits_with_lora_and_is_refused_in_full(capsys):
-    assert tiny.run("plan", *A.split(), actor_lora_dim=128, only_optimize_lora=True, gpu_memory_gib=24, json=True) == 0
+def test_polyglot_on_one_card_fits_with_lora_and_is_refused_in_full(capsys):
+    assert (
+        tiny.run("plan", *POLYGLOT.split(), actor_lora_dim=128, only_optimize_lora=True, gpu_memory_gib=24, json=True)
+        == 0
+    )
     assert json.loads(capsys.readouterr().out)["trainable_parameters"] == 28 * 128 * 16 * 4096
-    assert plan(A, "--actor_lora_dim 128").fits
-    assert tiny.run("plan", *A.split(), gpus=1, gpu_memory_gib=79, host_memory_gib=64, json=True) == 3
+    assert plan(POLYGLOT, "--actor_lora_dim 128").fits
+    assert tiny.run("plan", *POLYGLOT.split(), gpus=1, gpu_memory_gib=79, host_memory_gib=64, json=True) == 3
     result = json.loads(capsys.readouterr().out)
     assert result["trainable_parameters"] == 5885059072 and "--actor_lora_dim" in result["advice"][0]
-    assert_advice_fits(plan(A), A)
+    assert_advice_fits(plan(POLYGLOT), POLYGLOT)
 
 
-def test_cases_b_and_c():
-    assert plan(B.format("1.3b")).fits
-    assert plan(B.format("13b"), "--gpus 8 --actor_zero_stage 3 --critic_zero_stage 3 --actor_lora_dim 128").fits
-    assert plan(C, "--zero_stage 3").fits
-    assert_advice_fits(refused := plan(C), C)
+def test_opt_fits_at_2048_tokens_and_starcoder_only_when_sharded():
+    assert plan(OPT.format("1.3b")).fits
+    assert plan(OPT.format("13b"), "--gpus 8 --actor_zero_stage 3 --critic_zero_stage 3 --actor_lora_dim 128").fits
+    assert plan(STARCODER, "--zero_stage 3").fits
+    assert_advice_fits(refused := plan(STARCODER), STARCODER)
     assert "GPU memory is short" in verdict(refused) and "--zero_stage" in refused.advice[0]
 
 
-def test_cases_d_and_e_name_the_memory_that_is_short():
-    offloaded = D.format(32, 128, 8), "--actor_zero_stage 2 --offload --host_memory_gib 128"
+def test_plans_for_llama_7b_and_70b_name_the_memory_that_is_short():
+    offloaded = LLAMA_7B.format(32, 128, 8), "--actor_zero_stage 2 --offload --host_memory_gib 128"
     assert_advice_fits(refused := plan(*offloaded), *offloaded)
     assert "host RAM is short" in verdict(refused) and "GPU memory is short" not in verdict(refused)
-    assert "GPU memory is short" in verdict(plan(D.format(64, 256, 4), "--host_memory_gib 128"))
-    assert plan(D.format(64, 256, 4), "--actor_zero_stage 2 --host_memory_gib 128").fits
-    assert "host RAM is short" in verdict(plan(E, "--host_memory_gib 512 --skip_memory_check"))
-    assert plan(E, "--host_memory_gib 512 --actor_lora_dim 64").fits
+    assert "GPU memory is short" in verdict(plan(LLAMA_7B.format(64, 256, 4), "--host_memory_gib 128"))
+    assert plan(LLAMA_7B.format(64, 256, 4), "--actor_zero_stage 2 --host_memory_gib 128").fits
+    assert "host RAM is short" in verdict(plan(LLAMA_70B, "--host_memory_gib 512 --skip_memory_check"))
+    assert plan(LLAMA_70B, "--host_memory_gib 512 --actor_lora_dim 64").fits
 
 
 @pytest.mark.parametrize(
@@ -117,14 +124,14 @@ def test_a_model_that_cannot_be_traced_is_planned_high_and_the_plan_says_so(tmp_
 
 
 def test_ten_times_the_sequences_stay_within_the_budget_and_explicit_sizes_win():
-    large = plan(A, "--actor_lora_dim 128 --gradient_accumulation_steps 160")
+    large = plan(POLYGLOT, "--actor_lora_dim 128 --gradient_accumulation_steps 160")
     assert large.gpu_peak < 0.92 * 79 * GIB and 100 < large.chunks.rollout_rows < 1280
-    chunks = plan(A, "--actor_lora_dim 128 --micro_batch_tokens 16384 --rollout_batch_size 7").chunks
+    chunks = plan(POLYGLOT, "--actor_lora_dim 128 --micro_batch_tokens 16384 --rollout_batch_size 7").chunks
     assert (chunks.micro_batch_tokens, chunks.rollout_rows) == (16384, 7) and 0 < chunks.recompute_layers["actor"] < 28
 
 
 def test_the_plan_counts_a_groups_prompt_once_and_leaves_room_for_its_gathered_keys():
-    one_group = D.format(1, 4, 1), "--actor_lora_dim 8 --max_prompt_seq_len 2000 --max_answer_seq_len 100"
+    one_group = LLAMA_7B.format(1, 4, 1), "--actor_lora_dim 8 --max_prompt_seq_len 2000 --max_answer_seq_len 100"
     assert plan(*one_group).chunks.micro_batch_tokens == 2000 + 4 * 100
     assert plan(*one_group, "--actor_dropout 0.1 --recompute_layers 32").chunks.micro_batch_tokens == 4 * 2100
     assert plan(*one_group).chunks.keys_per_token == 4
@@ -136,7 +143,7 @@ def test_the_plan_counts_a_groups_prompt_once_and_leaves_room_for_its_gathered_k
 
 
 def test_the_plan_counts_a_prompts_pages_once_and_gives_up_pages_before_slots():
-    groups = D.format(8, 32, 1), "--actor_lora_dim 8 --max_prompt_seq_len 1025 --max_answer_seq_len 1024"
+    groups = LLAMA_7B.format(8, 32, 1), "--actor_lora_dim 8 --max_prompt_seq_len 1025 --max_answer_seq_len 1024"
     roomy, tight, tighter = (plan(*groups, "--gpu_memory_gib", gib).chunks for gib in ("79", "40", "24"))
     assert (roomy.rollout_rows, roomy.cache_tokens) == (32, 8 * 992 + 32 * 1056)  # at worst, for a prompt of 1,024
     assert tight.rollout_rows == 32 and 8 * 1024 + 32 * 512 <= tight.cache_tokens < roomy.cache_tokens
@@ -156,11 +163,15 @@ def test_the_plan_counts_only_the_window_of_a_sliding_layer(tmp_path):
 
 
 def test_an_actor_too_large_to_gather_decodes_the_way_that_moves_less_unless_the_flag_says_otherwise():
-    large, small = (E.removesuffix("--offload"), "--actor_lora_dim 64"), (D.format(8, 32, 8), "--actor_zero_stage 3")
+    large, small = (
+        (LLAMA_70B.removesuffix("--offload"), "--actor_lora_dim 64"),
+        (LLAMA_7B.format(8, 32, 8), "--actor_zero_stage 3"),
+    )
     chosen = plan(*large)
     assert chosen.chunks.on_shards and not chosen.chunks.gather_actor
     # Each of 80 layers puts together q, k and v, attention, its output, gate and up, and down, for 15 other ranks.
-    by_hand = 80 * (10240 + 8192 + 8192 + 2 * 28672 + 8192) * 2 * 15 * chosen.chunks.rollout_rows
+    in_layers, in_fp32_logits = 80 * (10240 + 8192 + 8192 + 2 * 28672 + 8192) * 2, 32000 * 4
+    by_hand = (in_layers + in_fp32_logits) * 15 * chosen.chunks.rollout_rows
     assert chosen.estimator.step_bytes(chosen.chunks) == pytest.approx(by_hand, rel=0.01)
     crowded = plan(*large, "--nodes 16 --per_device_generation_batch_size 128").chunks
     assert not crowded.on_shards and not crowded.gather_actor
@@ -210,10 +221,10 @@ def test_a_scoring_pass_that_runs_out_is_halved_and_a_backward_stops_the_run(tmp
     tiny.run("rlhf", **rlhf, output_dir=tmp_path / "roomy")
     call = Frozen.__call__
 
-    def cramped(self, pack):
+    def cramped(self, pack, *options):
         if len(pack.ids) > 50:
             raise torch.OutOfMemoryError
-        return call(self, pack)
+        return call(self, pack, *options)
 
     monkeypatch.setattr(Frozen, "__call__", cramped)
     tiny.run("rlhf", **rlhf, output_dir=tmp_path / "cramped")
@@ -229,9 +240,10 @@ def test_a_scoring_pass_that_runs_out_is_halved_and_a_backward_stops_the_run(tmp
 
 
 @pytest.mark.parametrize(
-    ("lines", "least", "most"), [((D.format(32, 128, 8), "--actor_zero_stage 2 --offload"), 15, 35), ((E,), 120, 200)]
+    ("lines", "least", "most"),
+    [((LLAMA_7B.format(32, 128, 8), "--actor_zero_stage 2 --offload"), 15, 35), ((LLAMA_70B,), 120, 200)],
 )
-def test_cases_d_and_e_count_what_pinning_rounds_up(lines, least, most):
+def test_offloaded_plans_count_what_pinning_rounds_up(lines, least, most):
     offloaded = plan(*lines).as_json()["host_gib"]["training"]
     assert least < offloaded["pinning"] < most
     assert "pinning" not in plan(" ".join(lines).replace("--offload", "")).as_json()["host_gib"]["training"]

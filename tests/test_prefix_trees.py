@@ -9,13 +9,13 @@ import pytest
 import tiny
 import torch
 
-from dschat.step3_rlhf_finetuning import main as step3
+from dschat.step3_rlhf_finetuning import objective as step3
 from dschat.step3_rlhf_finetuning.losses import Loss
 from dschat.utils import log
-from dschat.utils.dealing import deal_trees
 from dschat.utils.model import packed
-from dschat.utils.model.checks import check_training_paths
-from dschat.utils.packing import Pack, deal
+from dschat.utils.model.checks.training import check_training_paths
+from dschat.utils.packing import Pack
+from dschat.utils.partitioning import partition, partition_trees
 
 
 def random_tree(draw, count):
@@ -103,7 +103,7 @@ def test_dealing_trees_loses_nothing_and_keeps_the_budget(seed):
     texts = [system + text for text in random_tree(draw, size * draw.randint(1, 30))]
     items = [texts[at : at + size] for at in range(0, len(texts), size)]
     budget, ranks, keys = draw.randint(1, 300), draw.randint(1, 4), draw.randint(2, 8)
-    dealt = deal_trees(items, budget, ranks, keys)
+    dealt = partition_trees(items, budget, ranks, keys)
     assert sorted(index for own in dealt for batch in own for index in batch) == list(range(len(items)))
     assert len(dealt) == ranks and len({len(own) for own in dealt}) == 1
     for batch in (batch for own in dealt for batch in own if len(batch) > 1):
@@ -126,14 +126,14 @@ def groups(count, size, prompt, answer, system=0):
     ],
 )
 def test_groups_are_split_only_for_the_budget_or_an_idle_rank(items, budget, ranks, tokens):
-    dealt = deal_trees(items, budget, ranks, 8)
+    dealt = partition_trees(items, budget, ranks, 8)
     for own, wanted in zip(dealt, tokens, strict=True):
         assert [computed([items[at][0] for at in batch]) for batch in own] == pytest.approx(wanted, rel=0.05)
 
 
 def test_where_nothing_is_shared_dealing_is_as_it_was():
     lengths = random.Random(0).choices(range(20, 90), k=40)
-    assert deal_trees([[text] for text in models.texts(lengths)], 200, 3, 3) == deal(lengths, 200, 3)
+    assert partition_trees([[text] for text in models.texts(lengths)], 200, 3, 3) == partition(lengths, 200, 3)
 
 
 @pytest.fixture
@@ -186,7 +186,7 @@ def test_flat_groups_get_no_pass_and_that_changes_nothing(tmp_path, grouped, fun
     flags |= {"ppo_epochs": 2, "max_steps": 2}
     tiny.run("rlhf", **flags, output_dir=tmp_path / "skipped")
     assert 0 < passes["old"] <= 12 + 4 * 6 and passes["training"] == 2 * passes["old"]
-    monkeypatch.setattr(step3, "idle_samples", lambda *_: ())
+    monkeypatch.setattr(step3.Objective, "split_off_idle", lambda _, samples: (samples, []))
     tiny.run("rlhf", **flags, output_dir=tmp_path / "kept")
     for skipped, kept in zip(*(tiny.metrics(tmp_path / name) for name in ("skipped", "kept")), strict=True):
         assert skipped["flat_groups"] == 0.75 and skipped["tokens_computed"] < kept["tokens_computed"] / 3

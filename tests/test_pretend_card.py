@@ -2,7 +2,7 @@
 
 import gc
 import json
-import subprocess
+import os
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -13,17 +13,21 @@ import pytest
 import tiny
 import torch
 from pretend_card import card
+from two_ranks import RanksFailed, TwoRanks
 
 from dschat.utils import log
+from dschat.utils.chunks import Chunks
 from dschat.utils.engine.trained import Trained
-from dschat.utils.memory.estimate import Estimator
-from dschat.utils.model import flash_check
-from dschat.utils.model.checks import check_training_paths
-from dschat.utils.packing import Chunks
+from dschat.utils.model import four_bit
+from dschat.utils.model.checks import flash
+from dschat.utils.model.checks.training import check_training_paths
+from dschat.utils.model.small_sums import kernels_pass
+from dschat.utils.packing import Pack
+from dschat.utils.plan.estimate import Estimator
 from dschat.utils.rollout.decode_check import check_decoding
-from dschat.utils.rollout.decoder import Decoder
 from dschat.utils.rollout.graphs import run_and_capture
-from dschat.utils.rollout.sampler import Request, Sampling
+from dschat.utils.rollout.sampler import Sampler
+from dschat.utils.rollout.sampling import Request, Sampling
 from dschat.utils.rollout.slots import Slots
 
 pytestmark = pytest.mark.pretend
@@ -64,6 +68,21 @@ def test_it_refuses_what_a_card_refuses():
         replay()
 
 
+def test_the_end_of_one_graph_takes_the_workspace_of_the_others():
+    matrix = torch.eye(2, device=CUDA)
+    replays = [run_and_capture(lambda: matrix.copy_(matrix @ matrix)) for _ in range(3)]
+    replays[2]()
+    del replays[1]
+    with pytest.raises(RuntimeError, match="cuBLAS workspace"):
+        replays[-1]()
+
+
+def test_without_triton_it_ends_the_command(tmp_path):
+    (tmp_path / "triton.py").write_text("raise ModuleNotFoundError(\"No module named 'triton'\")")
+    result = tiny.shell(sys.executable, "-c", "print('went on')", PYTHONPATH=f"{tmp_path}:{os.environ['PYTHONPATH']}")
+    assert result.returncode == 2 and "triton" in result.stderr and not result.stdout
+
+
 @pytest.mark.parametrize("family", tiny.REGISTERED)
 @torch.no_grad()
 def test_a_decode_step_runs_the_kernels_and_never_waits_for_the_card(tmp_path, family):
@@ -77,13 +96,16 @@ def test_a_decode_step_runs_the_kernels_and_never_waits_for_the_card(tmp_path, f
 
 
 def test_refill_needs_no_new_capture_and_only_a_look_waits_for_the_card(small):
-    model, requests = models.load(small[0], torch.bfloat16, CUDA), [Request([5, 6], index) for index in range(40)]
-    decoder = Decoder(model, Chunks(rollout_rows=4, prefill_tokens=1), CUDA)
+    model = models.load(small[0], torch.bfloat16, CUDA)
+    requests = [Request([5, 6], Sampling(24, tuple(range(30))), index) for index in range(40)]
+    sampler = Sampler(model, Chunks(rollout_rows=4, prefill_tokens=1))
     card.counts.clear(), card.syncs.clear()
-    answers = decoder.generate(requests, Sampling(24, tuple(range(30))))
+    answers = models.answered(sampler, requests)
     assert len({len(answer.tokens) for answer in answers}) > 8 and card.counts["flash"] > 8
-    assert (card.counts["captures"], card.counts["replays"]) == (1, decoder.steps - 1)
-    assert card.syncs.total() <= 1 + 2 * (decoder.steps // 8 + 1), card.syncs  # one for the capture, and two a look
+    assert (card.counts["captures"], card.counts["replays"]) == (1, sampler.decode_steps - 1)
+    assert card.syncs.total() <= 1 + 2 * (sampler.decode_steps // 8 + 1), (
+        card.syncs
+    )  # one for the capture, and two a look
 
 
 def test_the_last_rows_of_a_rollout_replay_a_smaller_graph(small, monkeypatch):
@@ -104,6 +126,7 @@ def test_a_step_on_the_shards_never_waits_for_the_card(flags_for, monkeypatch, c
     monkeypatch.setattr(Slots, "step", counted)
     tiny.run("rlhf", **flags_for("rlhf"), actor_zero_stage=3, gather_actor="no", actor_lora_dim=2)
     assert "decodes on its shards" in capsys.readouterr().out
+    assert card.held_by_nccl == 0  # which the plan does not expect
     assert waits == [0] * 4 and not [warning for warning in log.warnings if "its check" in warning]
 
 
@@ -162,28 +185,86 @@ def test_each_broken_decode_kernel_is_rejected_and_the_right_one_accepted(small,
 
 def test_each_broken_flash_kernel_is_rejected(tmp_path, monkeypatch):
     model = models.load(tiny.language_model(tmp_path, "gpt2", **SMALL), torch.bfloat16, CUDA)
-    right = flash_check.attend_varlen
+    right = flash.attend_varlen
     for name, change in {
         "a doubled scale": lambda heads: {"scale": 2 * heads.scale},
         "only the last 128 keys": lambda heads: {"window": 128},
         "no dropout": lambda heads: {"dropout": 0.0},
         "no gradient for the keys": lambda heads: {"key": heads.key.detach() + 0 * heads.key},
     }.items():
-        monkeypatch.setattr(flash_check, "attend_varlen", lambda pack, h, c=change: right(pack, replace(h, **c(h))))
+        monkeypatch.setattr(flash, "attend_varlen", lambda pack, h, c=change: right(pack, replace(h, **c(h))))
         assert check_training_paths(model, "model", with_dropout=True).packing == "each", name
 
 
 def test_a_flash_kernel_that_aligns_its_mask_at_the_top_left_gets_no_trees(small, monkeypatch):
-    model, right = models.load(small[0], torch.bfloat16, CUDA), flash_check.attend_tree_varlen
+    model, right = models.load(small[0], torch.bfloat16, CUDA), flash.attend_tree_varlen
 
     def top_left(pack, tree, heads):
         ends = zip(tree.places.split(pack.lengths), tree.lengths, strict=True)
         places = torch.cat([path.roll(-own) for path, own in ends])
         return right(pack, replace(tree, places=places), heads)
 
-    monkeypatch.setattr(flash_check, "attend_tree_varlen", top_left)
+    monkeypatch.setattr(flash, "attend_tree_varlen", top_left)
     paths = check_training_paths(model, "model")
     assert model.paths.prefix_trees and (paths.packing, paths.prefix_trees) == ("varlen", False)
+
+
+def test_a_rounding_kernel_that_rounds_to_nearest_is_rejected_and_plain_torch_adds_the_adapters(
+    tmp_path, flags_for, monkeypatch
+):
+    flags = flags_for("rlhf") | {"actor_lora_dim": 2, "max_steps": 2}
+    card.counts.clear()
+    tiny.run("rlhf", **flags, output_dir=tmp_path / "kernels")
+    assert card.counts["merge kernel"] > 10 and card.counts["sum kernel"] > 10 and "rounding" not in str(log.warnings)
+    monkeypatch.setattr("dschat.utils.model.kernels.rounding_kernel.add_small", torch.add)
+    kernels_pass.cache_clear()
+    try:
+        tiny.run("rlhf", **flags, output_dir=tmp_path / "plain")
+    finally:
+        kernels_pass.cache_clear()
+    assert "The rounding kernels failed their check" in str(log.warnings)
+    tiny.assert_same_weights(tmp_path / "kernels/actor", tmp_path / "plain/actor")
+
+
+def test_on_blackwell_an_expert_that_gets_no_token_gets_no_gradient(tmp_path, monkeypatch):
+    monkeypatch.setattr(card, "capability", (10, 0))
+    model = models.load(tiny.shaped_model(tmp_path, "qwen3_moe"), torch.bfloat16, CUDA)
+    assert model.paths.grouped_experts
+    gradients = models.gradients(model, model(Pack.predicting(models.texts([2]), [1], CUDA)).logprobs.sum())
+    by_expert = gradients["model.model.layers.0.mlp.experts.down_proj"].flatten(1).abs().amax(1)
+    assert (by_expert == 0).any() and 0 < by_expert.max() < 100
+
+    monkeypatch.setattr("dschat.utils.model.experts._zero_for_idle_experts", lambda _, gradient: gradient)
+    assert not check_training_paths(model, "model").grouped_experts
+
+
+def test_experts_of_more_elements_than_int32_counts_are_quantized_in_runs(monkeypatch):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    qwen3_5_397b = torch.nn.Parameter(torch.empty(512, 2048, 4096, device="meta"), requires_grad=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(functional, "name2qmap", {})  # or it would keep its table of codes on the meta device for good
+        four_bit.quantize(qwen3_5_397b, torch.bfloat16, torch.device("meta"))
+    assert [state.shape[0] for state in qwen3_5_397b.quant_state] == [255, 255, 2]
+
+    monkeypatch.setattr(four_bit, "MOST_ELEMENTS", 2 * 32 * 64)
+    values = torch.randn(5, 32, 64, device=CUDA)
+    parameter = torch.nn.Parameter(values, requires_grad=False)
+    four_bit.quantize(parameter, torch.float32, CUDA)
+    codes = (functional.quantize_4bit(run, compress_statistics=True, quant_type="nf4") for run in values.split(2))
+    assert torch.equal(four_bit.dequantized(parameter), torch.cat([functional.dequantize_4bit(*own) for own in codes]))
+
+
+@pytest.mark.xdist_group("offload")
+def test_cpu_adam_gets_its_ranks_share_of_the_cores_under_torchrun(flags_for, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(12)))
+    monkeypatch.setattr("psutil.cpu_count", lambda logical=True: 6 * (1 + logical))
+    try:
+        tiny.run("sft", **flags_for("sft"), offload=True)
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(1)
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
@@ -231,7 +312,9 @@ def test_a_whole_update_through_the_real_triton_kernels(tmp_path, flags_for, fun
     argv = tiny.argv(**flags, output_dir=tmp_path / "real")
     result = tiny.shell(sys.executable, "-c", code, *argv, TRITON_INTERPRET="1")
     assert "Triton kernel, CUDA graphs" in result.stdout and "its check" not in result.stdout, result
-    assert all(f"'triton {name}'" in result.stdout for name in ("_attend", "_merge", "_turn")), result
+    assert all(
+        f"'triton {name}'" in result.stdout for name in ("_attend", "_merge", "_turn", "_add_update", "_add_small")
+    ), result
     tiny.run("rlhf", **flags, output_dir=tmp_path / "plain")
     (real,), (plain,) = (tiny.metrics(tmp_path / name) for name in ("real", "plain"))
     assert real["skipped_updates"] == 0 and real["grad_norm"] == pytest.approx(plain["grad_norm"], rel=0.02)
@@ -239,7 +322,7 @@ def test_a_whole_update_through_the_real_triton_kernels(tmp_path, flags_for, fun
     assert (tmp_path / "real/rollouts.jsonl").read_text() == (tmp_path / "plain/rollouts.jsonl").read_text()
 
 
-def test_two_ranks_train_like_one_each_on_its_own_card(tmp_path, flags_for, function):
+def test_two_ranks_train_like_one_each_on_its_own_card_and_one_outlives_the_other(tmp_path, flags_for, function):
     own_card = "import torch; assert torch.cuda.current_device() == int(os.environ['LOCAL_RANK'])"
     rlhf = flags_for("rlhf") | {"reward_function": function(f"{own_card}; return [0] * len(answers)")}
     halves = {"per_device_generation_batch_size": 4, "per_device_training_batch_size": 4, "actor_lora_dim": 2}
@@ -250,15 +333,13 @@ def test_two_ranks_train_like_one_each_on_its_own_card(tmp_path, flags_for, func
     }
     cases["rlhf"] = ("rlhf", rlhf | halves | {"actor_zero_stage": 3, "critic_zero_stage": 2, "save_steps": 1})
     cases["shards"] = ("rlhf", cases["rlhf"][1] | {"gather_actor": "no", "offload": True, "save_steps": None})
-    listed = {
-        name: {"command": command, "argv": tiny.argv(**flags, output_dir=tmp_path / name)}
-        for name, (command, flags) in cases.items()
-    }
-    (tmp_path / "cases.json").write_text(json.dumps(listed))
-    job = {"WORLD_SIZE": "2", "MASTER_PORT": tiny.free_port()}
-    worker = [sys.executable, tiny.ROOT / "tests/rank_worker.py", tmp_path / "cases.json"]
-    ranks = [subprocess.Popen(worker, env=tiny.fresh_environment(**job, RANK=n, LOCAL_RANK=n)) for n in "01"]
-    assert [rank.wait(900) for rank in ranks] == [0, 0]
+    leaves = function("os.environ['RANK'] == '1' and os.kill(os.getpid(), 9); return [0] * len(answers)", "leaves")
+    pair = TwoRanks(tmp_path, TORCH_NCCL_ASYNC_ERROR_HANDLING="1")  # as torchrun sets it
+    for name, (command, flags) in cases.items():
+        pair.run(command, flags | {"output_dir": tmp_path / name})
+    with pytest.raises(RanksFailed, match="Another rank has gone in the phase") as failure:
+        pair.run("rlhf", rlhf | halves | {"reward_function": leaves, "output_dir": tmp_path / "lost"})
+    assert failure.value.statuses == [1, -9]
     tiny.run("sft", **sft | {"per_device_train_batch_size": 8}, output_dir=tmp_path / "one sft")
     tiny.run("rlhf", **rlhf, actor_lora_dim=2, output_dir=tmp_path / "one rlhf")
     for name, (command, _) in cases.items():

@@ -7,12 +7,13 @@ import zipfile
 
 import pytest
 import tiny
+import torch
 
 from dschat.utils.errors import UserError
 from dschat.utils.packages import require
 
 
-def test_a_wheel_installs_one_name_and_runs_the_demo_outside_the_checkout(tmp_path, actor, reward):
+def test_a_wheel_installs_one_name_and_runs_the_demo_outside_the_checkout(tmp_path, actor, reward, start_script):
     ignored = shutil.ignore_patterns(".*", "build", "output", "tests", "*.egg-info", "__pycache__")
     source = shutil.copytree(tiny.ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
     built = tiny.shell(
@@ -31,13 +32,13 @@ def test_a_wheel_installs_one_name_and_runs_the_demo_outside_the_checkout(tmp_pa
     flags = tiny.argv(
         actor_model_name_or_path=actor, critic_model_name_or_path=reward, max_steps=1, data_output_path="cache"
     )
-    result = tiny.shell(sys.executable, "-c", code, "demo", *flags, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
-    assert "Mean probability of positive" in result.stdout and (tmp_path / "output/demo/report.html").exists(), (
-        result.stderr
-    )
+    (tmp_path / "start.py").write_text(code)
+    result = start_script("start.py", "demo", *flags, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    assert result.wait() == 0, result.stderr
+    assert "Mean probability of positive" in result.stdout and (tmp_path / "output/demo/report.html").exists()
 
 
-def test_the_manuals_edits_work_in_a_copy_of_step_3_through_its_launcher_on_a_terminal(tmp_path, rlhf):
+def test_the_manuals_edits_work_in_a_copy_of_step_3_through_its_launcher_on_a_terminal(tmp_path, rlhf, start_script):
     """In another checkout, which is not the installed one."""
     for name in ("training", "utils"):
         shutil.copytree(tiny.ROOT / name, tmp_path / name, symlinks=True)
@@ -45,7 +46,7 @@ def test_the_manuals_edits_work_in_a_copy_of_step_3_through_its_launcher_on_a_te
         shutil.copy(tiny.ROOT / name, tmp_path)
     copy = shutil.copytree(tmp_path / "training/step3_rlhf_finetuning", tmp_path / "training/my-step3")
     sections = [part for part in (tiny.ROOT / "docs/editing.md").read_text().split("\n## ") if "```diff" in part]
-    assert len(sections) == 3
+    assert len(sections) == 5
     for section in sections:
         edits = re.findall(r"```diff\n--- (\w+\.py)\n (.*)\n((?:\+.*\n)+)", section)
         assert 0 < sum(added.count("\n") for _, _, added in edits) <= 10
@@ -72,6 +73,28 @@ def test_the_manuals_edits_work_in_a_copy_of_step_3_through_its_launcher_on_a_te
     for name in ("entropy_loss", "unsure_share", "reward/length"):
         shown = f"{name}: {first[name]:.3g}." if first[name] == second[name] else f'<img alt="{name}"'
         assert shown in (out / "report.html").read_text()
+
+    flags = rlhf | {"advantage_estimator": "median", "samples_per_prompt": 3, "kl_ctl": 0, "save_rollouts": True}
+    flags |= {
+        "per_device_training_batch_size": 24,
+        "max_steps": 1,
+        "clip_reward_value": 99,
+        "output_dir": tmp_path / "median",
+    }
+    result = start_script("grpo.py", *tiny.argv(**flags), "--max_answer_seq_len", 1, cwd=copy)
+    assert result.wait() == 0, result.stderr
+    rows = tiny.read_jsonl(tmp_path / "median/rollouts.jsonl")
+    assert [row["scores"]["digits"] for row in rows] == [row["answer"].strip().isdigit() for row in rows]
+    scores = torch.tensor([row["score"] for row in rows]).view(-1, 3)
+    wanted = -(scores - scores.median(1, keepdim=True).values).mean()
+    assert tiny.metrics(tmp_path / "median", "actor_loss") == [pytest.approx(wanted.item(), abs=1e-5)]
+
+
+def test_a_copy_from_before_the_public_names_is_told_where_the_upgrade_step_is(tmp_path):
+    preamble = (tiny.ROOT / "training/step2_reward_model/rw_eval.py").read_text().partition("from dschat.api")[0]
+    (tmp_path / "main.py").write_text(preamble + "from dschat.utils.config import SupervisedConfig\n")
+    result = tiny.shell(sys.executable, tmp_path / "main.py", PYTHONPATH=str(tiny.ROOT))
+    assert result.returncode == 2 and "dschat.utils.config" in result.stderr and "CHANGELOG.md" in result.stderr
 
 
 def test_a_terminal_gets_one_rounded_line_an_update_and_a_pipe_the_originals_lines(supervised, capsys, monkeypatch):
@@ -103,3 +126,9 @@ def test_a_missing_or_old_package_comes_with_the_command_that_fixes_it():
         UserError, match=r"(?s)torch \S+ is older than 99.*no-such is not installed.*pip install 'torch>=99' no-such"
     ):
         require(["torch>=99", "numpy>=1.2", "no-such"])
+
+
+def test_a_package_that_is_too_new_is_named():
+    require(["deepspeed<99,>=0.1"])
+    with pytest.raises(UserError, match=r"(?s)is not older than 0\.2.*pip install 'deepspeed>=0\.1,<0\.2'"):
+        require(["deepspeed>=0.1,<0.2"])

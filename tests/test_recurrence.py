@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
-from dschat.utils.model.recurrence import strands
+from dschat.utils.model.recurrence import segments
 from dschat.utils.model.recurrence.hooks import Deltas
 from dschat.utils.packing import Pack
 
@@ -17,8 +17,8 @@ from dschat.utils.packing import Pack
 def test_any_tree_gives_each_sequences_own_outputs_gradients_and_last_states(monkeypatch, seed):
     draw, texts = random.Random(seed), [[1] * 12] * 2
     torch.manual_seed(seed)
-    monkeypatch.setattr(strands, "BLOCK_TOKENS", draw.choice([1, 4, 64]))
-    monkeypatch.setattr(strands, "WORKING_BYTES", {False: draw.choice([1, 2**30])})
+    monkeypatch.setattr(segments, "BLOCK_TOKENS", draw.choice([1, 4, 64]))
+    monkeypatch.setattr(segments, "WORKING_BYTES", {"cpu": draw.choice([1, 2**30])})
     for _ in range(draw.randint(1, 6)):
         texts.append(draw.choice(texts)[: draw.randint(0, 14)] + draw.choices([1, 2], k=draw.randint(1, 9)))
     pack = Pack.ending(draw.sample(texts, len(texts)), tiny.CPU)
@@ -30,7 +30,7 @@ def test_any_tree_gives_each_sequences_own_outputs_gradients_and_last_states(mon
     deltas, inputs, weight = Deltas(*leaves[:3], -leaves[3].sigmoid(), leaves[4].sigmoid()), *leaves[5:]
     state, last_inputs = torch.randn(1, 4, 5, 3), torch.randn(1, 3, 6)
 
-    ours = strands.Strands(tree.lengths, tree.parents, tiny.CPU)
+    ours = segments.Segments(tree.lengths, tree.parents, tiny.CPU)
     mixed, states = ours.delta_rule_from(state.expand(len(texts), -1, -1, -1), deltas)
     convolved, lasts = ours.convolve_from(last_inputs.expand(len(texts), -1, -1), inputs, weight)
     found, wanted = [mixed[tree.places], convolved[tree.places], states, lasts], []

@@ -9,18 +9,13 @@ from pathlib import Path
 
 import pytest
 import tiny
-import torch
 from torch.utils.file_baton import FileBaton
 
-from dschat.step1_supervised_finetuning.main import SFT as SFTRecipe
-from dschat.step1_supervised_finetuning.main import SFTConfig
 from dschat.utils import log
 from dschat.utils.engine import optimizers, zero
-from dschat.utils.engine.ema import WeightAverage
-from dschat.utils.errors import RunError, UserError
+from dschat.utils.errors import RunError, Stopped, UserError
 from dschat.utils.model.files import weight_files
 from dschat.utils.runtime import checkpoints
-from dschat.utils.runtime.run import started as started_run
 
 SFT = "training/step1_supervised_finetuning/main.py"
 
@@ -33,7 +28,7 @@ def steps_saved(folder):
 def test_max_runtime_saves_and_resume_ends_where_an_unbroken_run_does(tmp_path, supervised, command):
     flags = supervised | {"max_steps": 5, "dropout": 0.1, "lr_scheduler_type": "cosine", "lora_dim": 2, "resume": True}
     tiny.run(command, **flags, output_dir=tmp_path / "whole")
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(Stopped, match="--max_runtime after update 1"):
         tiny.run(command, **flags, max_runtime=1e-3, output_dir=tmp_path / "cut")
     assert steps_saved(tmp_path / "cut") == [1] and not (tmp_path / "cut/config.json").exists()
     saved = checkpoints.list_checkpoints(tmp_path / "cut")[0].weights("model")
@@ -55,7 +50,6 @@ def test_changes_that_make_resuming_wrong_are_refused_by_name(tmp_path, supervis
         ({"model_name_or_path": other}, "the model in --model_name_or_path"),
         ({"data_path": tiny.write_jsonl(tmp_path / "d.jsonl", tiny.pairs(48, seed=9))}, "the data in --data_path"),
         ({"seed": 1}, "--seed was 1234"),
-        ({"resume": False}, "holds the checkpoints of an earlier run"),
     ):
         with pytest.raises(UserError, match=name):
             tiny.run("sft", **flags | change)
@@ -149,70 +143,36 @@ def test_a_checkpoint_cannot_switch_on_remote_code(tmp_path, supervised, actor):
     (own / "config.json").write_text(json.dumps(settings))
     tiny.run("sft", **supervised, save_steps=2, trust_remote_code=True, output_dir=tmp_path / "out")
     with pytest.raises(UserError, match="pass --trust_remote_code"):
-        tiny.run("export", tmp_path / "out", model_name_or_path=own, output_dir=tmp_path / "exported")
+        tiny.run(
+            "export", tmp_path / "out/checkpoints/step-2", model_name_or_path=own, output_dir=tmp_path / "exported"
+        )
     assert not trace.exists()
 
 
-def test_a_recipes_own_part_is_saved_through_the_released_methods(tmp_path, supervised):
-    class Counted(WeightAverage):
-        seen = 0
-
-        def rank_state(self):
-            return {"seen": self.seen}
-
-        def load_rank_state(self, state):
-            self.seen = state["seen"]
-
-    def train(**flags):
-        recipe = SFTRecipe(config := SFTConfig.parse(tiny.argv(**supervised | flags, save_steps=1, resume=True)))
-        with started_run(config) as run:
-            recipe.set_up(run)
-            parts = {"model": recipe.model, "average": (average := Counted(recipe.model, False))}
-            for _ in run.updates(recipe.updates, parts, {"data": recipe}):
-                run_result = recipe.update(recipe.next_rows()[0])
-                average.update(1)
-                average.seen += 1
-                run.record(*run_result)
-        return average.seen, dict(average.weights())
-
-    train(output_dir=tmp_path / "cut", max_steps=1)
-    with pytest.raises(UserError, match="--zero_stage was 0 .* no parts of a recipe's own"):
-        train(output_dir=tmp_path / "cut", zero_stage=2)
-    torch.testing.assert_close(train(output_dir=tmp_path / "cut"), train(output_dir=tmp_path / "whole"), atol=0, rtol=0)
-
-
-def test_bad_output_folders_are_refused_at_the_start(tmp_path, supervised, actor, capsys):
+def test_bad_output_folders_are_refused_at_the_start(tmp_path, supervised, actor):
     (tmp_path / "file").touch()
-    for folder, message in ((tmp_path / "file/below", "cannot be written"), (actor, "would overwrite the input")):
+    for folder, message in ((tmp_path / "file/below", "cannot be written"), (actor, "would displace the input")):
         with pytest.raises(UserError, match=message):
             tiny.run("sft", **supervised, output_dir=folder)
     assert not Path(actor, ".lock").exists()
-    tiny.run("sft", **supervised)
-    assert "Warning: There is no --output_dir" in capsys.readouterr().out
 
 
-def started(command, folder, updates, **options):
-    """Once it has logged this many updates."""
-    hears_hangups = ["env", "--default-signal=HUP"]  # even where the tests run under nohup
-    options |= {"cwd": tiny.ROOT, "env": tiny.fresh_environment(), "start_new_session": True}
-    process = subprocess.Popen([*hears_hangups, *command], **options)
+def wait_for_updates(process, folder, updates):
     file, deadline = folder / "metrics.jsonl", time.monotonic() + 200
     while not (file.exists() and file.read_bytes().count(b"\n") >= updates):
         assert process.poll() is None and time.monotonic() < deadline
         time.sleep(0.01)
-    return process
 
 
-def test_sigkills_during_saves_leave_a_checkpoint_that_resumes(tmp_path, supervised):
-    flags, out = supervised | {"save_steps": 1, "resume": True, "max_steps": 10**6}, tmp_path / "out"
+def test_sigkills_during_saves_leave_a_checkpoint_that_resumes(tmp_path, supervised, start_script):
+    flags, out = supervised | {"save_steps": 1, "resume": True, "max_steps": 10**6, "loss_on": "all"}, tmp_path / "out"
     for kill in range(2):
-        process = started(
-            [sys.executable, SFT, *tiny.argv(**flags, output_dir=out)], out, 3 + 8 * kill, stdout=subprocess.DEVNULL
-        )
+        process = start_script(SFT, *tiny.argv(**flags, output_dir=out))
+        wait_for_updates(process, out, 3 + 8 * kill)
         if kill == 0:
             while not list(out.glob("checkpoints/*.partial")):
                 assert process.poll() is None
-        process.kill(), process.wait()
+        process.kill()
     for folder in (out, tmp_path / "whole"):
         tiny.run("sft", **flags | {"max_steps": max(steps_saved(out)) + 2 * (folder == out)}, output_dir=folder)
     tiny.assert_same_weights(out, tmp_path / "whole")
@@ -237,10 +197,12 @@ def test_a_signal_saves_and_exits_even_when_the_log_pipe_has_closed(
         "output_dir": tmp_path,
         "status_file": tmp_path / "status",
     }
-    process = started(
-        [*prefix, SFT, *tiny.argv(**flags)], tmp_path, 2, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    )
+    hears_hangups = ["env", "--default-signal=HUP"]  # even where the tests run under nohup
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
+    command = [*hears_hangups, *prefix, SFT, *tiny.argv(**flags)]
+    process = subprocess.Popen(command, cwd=tiny.ROOT, env=tiny.fresh_environment(), **options)
     try:
+        wait_for_updates(process, tmp_path, 2)
         with pytest.raises(UserError, match="in use by a run"):
             tiny.run("sft", **flags)
         process.stdout.close()
@@ -296,4 +258,4 @@ def test_the_lock_of_a_killed_build_does_not_hold_up_the_next(tmp_path, monkeypa
         return FileBaton(tmp_path / "cpu_adam/lock").try_acquire()
 
     monkeypatch.setattr(zero.library().ops.adam, "DeepSpeedCPUAdam", build)
-    assert optimizers.adamw([], on_host_of_gpu=True) is True
+    assert optimizers.adamw([], on_host_of_gpu=True, betas=(0.9, 0.95)) is True

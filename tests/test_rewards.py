@@ -6,7 +6,7 @@ import torch
 from tiny import scores
 from transformers import AutoModelForSequenceClassification
 
-from dschat.step3_rlhf_finetuning.models import Models
+from dschat.api import Predictor
 from dschat.utils.errors import UserError
 from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.files.tokenizer import find_tokenizer
@@ -99,6 +99,14 @@ def test_a_function_gets_the_columns_and_adds_to_the_model_unclipped(tmp_path, r
     assert (row["reward/reward"], row["reward/model"]) == pytest.approx((103.5, sum(alone) / 8))
 
 
+def test_a_function_with_star_args_and_no_kwargs_gets_only_what_it_names(tmp_path, rlhf):
+    file = tmp_path / "star_args.py"
+    file.write_text("def reward(answers, *args):\n    return [7] * len(answers)\n")
+    flags = {"critic_model_name_or_path": None, "reward_function": f"{file}:reward"}
+    _, found = rollouts(tmp_path / "out", rlhf | flags)
+    assert found == [7] * 8
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -119,14 +127,14 @@ def test_a_faulty_function_is_named_with_the_row(tmp_path, rlhf, function, body,
 
 def test_a_slow_function_runs_beside_the_reference_pass(tmp_path, rlhf, function, monkeypatch):
     """Each waits for the other to have started, so in sequence they would time out."""
-    passing, original = tmp_path / "passing", Models.without_gradients
+    passing, original = tmp_path / "passing", Predictor.forward
 
-    def announced(self, phase, *rest):
+    def announced(self, data, phase):
         if phase == "reference pass":
             passing.touch()
-        return original(self, phase, *rest)
+        return original(self, data, phase)
 
-    monkeypatch.setattr(Models, "without_gradients", announced)
+    monkeypatch.setattr(Predictor, "forward", announced)
     body = (
         f"assert not os.path.exists('{tmp_path}/out/metrics.jsonl')\n    while not "
         f"os.path.exists('{passing}'): time.sleep(0.01)\n    return [7] * 8"

@@ -12,10 +12,11 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from dschat.step3_rlhf_finetuning import advantages
 from dschat.step3_rlhf_finetuning.flags import RLHFConfig
-from dschat.step3_rlhf_finetuning.samples import Experience, Sample, pack_answers
-from dschat.step3_rlhf_finetuning.schedule import Schedule
 from dschat.utils import log
+from dschat.utils.engine.predictor import Predictor
 from dschat.utils.errors import RunError, UserError
+from dschat.utils.rl.samples import Experience
+from dschat.utils.rl.schedule import Schedule
 
 METRICS = (
     "step reward kl entropy answer_len actor_loss critic_loss logprob_gap samples_per_s "
@@ -72,7 +73,8 @@ def test_ema_moves_by_the_decay_to_the_power_of_the_batches(tmp_path, rlhf, acto
     torch.testing.assert_close(tiny.weights(tmp_path / "actor_ema"), wanted, atol=1e-7, rtol=0)
 
 
-@pytest.mark.parametrize("family", [*tiny.REGISTERED, "bloom"])
+# Two whose configs have dropout, and one that decodes by `generate`.
+@pytest.mark.parametrize("family", ["gpt2", "opt", "bloom"])
 def test_first_update_has_kl_0_whatever_the_folders_dropout_and_generation_defaults(tmp_path, rlhf, family):
     actor, reward = tiny.language_model(tmp_path / "a", family), tiny.reward_model(tmp_path / "r", family)
     GenerationConfig(
@@ -114,14 +116,17 @@ def test_chunk_sizes_change_neither_answers_nor_the_update(tmp_path, rlhf, actor
 
 
 def test_skipping_the_old_passes_changes_nothing(tmp_path, rlhf, actor, monkeypatch):
-    old_policy, counts = advantages.old_policy, []
-    monkeypatch.setattr(
-        advantages, "old_policy", lambda models, own: counts.append(len(own)) or old_policy(models, own)
-    )
+    forward, counts = Predictor.forward, []
+
+    def counted(model, data, phase):
+        counts.extend([len(data)] * (phase == "old log-prob pass"))
+        return forward(model, data, phase)
+
+    monkeypatch.setattr(Predictor, "forward", counted)
     rlhf = rlhf | {"per_device_generation_batch_size": 12, "gradient_accumulation_steps": 3}
     tiny.run("rlhf", **rlhf, output_dir=tmp_path / "skipped")
     assert counts == [4, 0]  # only the batch that waits, which the second update mixes with fresh ones
-    monkeypatch.setattr(advantages, "needs_old_pass", lambda *_: True)
+    monkeypatch.setattr(advantages.Estimator, "needing_old_pass", lambda _, samples, __: samples)
     tiny.run("rlhf", **rlhf, output_dir=tmp_path / "kept")
     assert counts[2:] == [24, 12]
     tiny.assert_same_training(tmp_path / "skipped/actor", tmp_path / "kept/actor", actor)
@@ -142,10 +147,10 @@ def test_schedule_keeps_rounds_epochs_and_the_last_short_update():
     )
     schedule, seen = Schedule(config, prompts=5, ranks=1), []
     for _ in range(schedule.updates):
-        schedule.add([Sample([1, 1], [1], True, index) for index in schedule.prompts_due()])
+        schedule.add([Experience([1, 1], [1], True, index) for index in schedule.prompts_due()])
         seen.append([[sample.index for sample in batch] for batch in schedule.take_update()[0]])
     assert seen == [[[0, 1, 2], [3], [0, 1, 2]], [[3], [4, 5, 6], [7]], [[4, 5, 6], [7], [8, 9]], [[8, 9]]]
-    assert not schedule.prompts_due() and not schedule.waiting
+    assert not schedule.prompts_due() and not schedule.rounds
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -159,22 +164,24 @@ def test_the_schedule_foresees_which_samples_outlive_their_update(seed):
     schedule = Schedule(config, prompts=draw.randint(1, 40), ranks=draw.randint(1, 3))
     for _ in range(schedule.updates):
         due = schedule.prompts_due()
-        foreseen, fresh = schedule.outliving(len(due)), [object() for _ in range(len(due) * config.samples_per_prompt)]
+        foreseen, fresh = (
+            schedule.outliving(len(due)),
+            [Experience([1, 1], [1], True) for _ in range(len(due) * config.samples_per_prompt)],
+        )
         schedule.add(fresh)
         schedule.take_update()
-        assert foreseen == {number for number, sample in enumerate(fresh) if sample in schedule.waiting}
+        waiting = {s for round in schedule.rounds for start, end in round.batches for s in round.samples[start:end]}
+        assert foreseen == {number for number, sample in enumerate(fresh) if sample in waiting}
 
 
 def test_tokens_that_the_actor_did_not_choose_are_context_also_after_a_checkpoint():
-    sample = Experience([5, 6, 7, 8, 9, 4], chosen=[2, 5], stopped=True)
+    sample = Experience([5, 6, 7, 8, 9, 4], action_positions=[2, 5], stopped=True)
     for one in (sample, Experience.from_json(json.loads(json.dumps(sample.to_json())))):
-        pack = pack_answers([one, one], tiny.CPU)
-        assert (pack.ids.tolist(), pack.targets.tolist(), one.prompt) == ([5, 6, 7, 8, 9, 4] * 2, [7, 4] * 2, [5, 6])
+        assert (one.tokens, one.answer, one.prompt) == ([5, 6, 7, 8, 9, 4], [7, 4], [5, 6])
 
 
-@pytest.mark.parametrize("shift", [0, -30])
 @pytest.mark.parametrize("estimator", ["gae", "rloo", "grpo"])
-def test_each_estimator_learns_to_use_a_token(tmp_path, rlhf, function, estimator, shift):
+def test_each_estimator_learns_to_use_a_token_from_rewards_far_below_0(tmp_path, rlhf, function, estimator):
     actor = tiny.language_model(tmp_path / "a", initializer_range=0.02)
     GenerationConfig(do_sample=False).save_pretrained(actor)
     flags = {
@@ -184,7 +191,7 @@ def test_each_estimator_learns_to_use_a_token(tmp_path, rlhf, function, estimato
         "max_steps": 16,
     }
     flags |= {
-        "reward_function": function(f"return [a.count('a') + {shift} for a in answers]"),
+        "reward_function": function("return [a.count('a') - 30 for a in answers]"),
         "per_device_training_batch_size": 32,
     }
     tiny.run(
@@ -351,7 +358,7 @@ def test_critic_warmup_target_kl_and_evaluation(tmp_path, rlhf, actor):
 )
 def test_each_warning_fires_once_when_provoked(rlhf, function, capsys, monkeypatch, warning, body, flags):
     if warning == "large gap":  # a sampler that has drifted from the trainer, as rounding makes it on real models
-        from dschat.utils.rollout.sampler import Sampling
+        from dschat.utils.rollout.sampling import Sampling
 
         draw = Sampling.draw
         monkeypatch.setattr(Sampling, "draw", lambda self, logits, *rest: draw(self, logits * 1.5, *rest))
@@ -382,7 +389,7 @@ def test_a_non_finite_reward_skips_its_update_and_repeats_stop_the_run(tmp_path,
     assert not (tmp_path / "all/actor").exists()
 
 
-def test_case_a_runs_with_its_flags_unchanged(tmp_path, common):
+def test_a_korean_users_command_line_for_the_original_runs_unchanged(tmp_path, common):
     """Polyglot-ko with LoRA, a GPT-2 reward model with another tokenizer, and a folder of Korean rows."""
     (tmp_path / "data").mkdir()
     rows = [
@@ -406,7 +413,7 @@ def test_case_a_runs_with_its_flags_unchanged(tmp_path, common):
         output_dir=tmp_path / "out",
     )
     (row,) = tiny.metrics(tmp_path / "out")
-    assert row["reward_texts_cut"] == 14 and any("warm-up of 100 updates" in warning for warning in log.warnings)
+    assert row["reward_texts_cut"] == 16 and any("warm-up of 100 updates" in warning for warning in log.warnings)
     assert tiny.weights(tmp_path / "out/actor").keys() == tiny.weights(tmp_path / "a").keys()
 
 

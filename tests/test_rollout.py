@@ -4,12 +4,8 @@ import tiny
 import torch
 from models import Operations
 
-from dschat.utils.model.fusing import fused
-from dschat.utils.model.lora import lora_layers, weight_update
-from dschat.utils.packing import Chunks
-from dschat.utils.rollout.decoder import Decoder
-from dschat.utils.rollout.joining import joined_projections
-from dschat.utils.rollout.sampler import Request, Sampling
+from dschat.utils.rollout.projections import joined_projections
+from dschat.utils.rollout.sampling import Request, Sampling
 
 PROMPTS = models.texts((1, 13, 4, 9, 9))
 
@@ -48,10 +44,10 @@ def test_samples_depend_on_neither_the_chunks_nor_the_path(actor):
 
 def test_several_samples_prefill_their_prompt_once(actor):
     model, sampling, seen = models.load(actor), Sampling(6, (), seed=1), []
-    requests = [Request(prompt, index, n) for index, prompt in enumerate(PROMPTS[:3]) for n in range(4)]
-    alone = [answer.tokens for answer in Decoder(model, Chunks(rollout_rows=1), tiny.CPU).generate(requests, sampling)]
+    requests = [Request(prompt, sampling, index, n) for index, prompt in enumerate(PROMPTS[:3]) for n in range(4)]
+    alone = [answer.tokens for answer in models.answered(models.sampler(model, rollout_rows=1), requests)]
     model.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
-    assert [answer.tokens for answer in Decoder(model, Chunks(), tiny.CPU).generate(requests, sampling)] == alone
+    assert [answer.tokens for answer in models.answered(models.sampler(model), requests)] == alone
     assert seen[1] == 12 + 3 and len(set(map(tuple, alone))) == 12
 
 
@@ -81,7 +77,7 @@ def test_draws_follow_the_distribution_and_skip_ids_that_are_no_token(options, w
         torch.tensor([0.1, 0.4, 0.2, 0.3, 99]).log().expand(1000, -1) * 2,
         torch.arange(1000)[:, None] / 1000,
     )
-    tokens, logprobs = Sampling(1, (), **options).draw(logits, uniform, vocabulary=4, temperature=2.0)
+    tokens, logprobs = Sampling(1, (), temperature=2.0, **options).draw(logits, uniform, vocabulary=4)
     assert (tokens[:, 0].bincount(minlength=5) / 1000).tolist() == pytest.approx([*wanted, 0], abs=2e-3)
     torch.testing.assert_close(logprobs.exp(), torch.tensor([0.1, 0.4, 0.2, 0.3])[tokens])
 
@@ -113,52 +109,6 @@ def test_joining_saves_two_products_a_layer_and_finished_rows_touch_only_the_scr
         slots.step(5)
     assert apart.names.count("mm") - joined.names.count("mm") == 4
     assert torch.equal(keys[1:], before[1:]) and not torch.equal(keys[0], before[0])
-
-
-def frozen_bits(model):
-    return [parameter.view(torch.int16).clone() for parameter in model.parameters() if not parameter.requires_grad]
-
-
-@pytest.mark.parametrize("family", ["gpt_neox", "gpt2", "llama"])
-def test_200_fuses_in_bf16_leave_every_frozen_bit_even_when_generation_raises(tmp_path, family):
-    model = models.load(tiny.language_model(tmp_path, family, num_hidden_layers=1), torch.bfloat16, lora_dim=4)
-    weight = next(iter(lora_layers(model).values())).base_layer.weight
-    weight.data[0, :2] = torch.tensor([0.0, -0.0])
-    before, start = frozen_bits(model), weight.clone()
-    for cycle in range(200):
-        models.move_adapters(model, size=10 ** -(cycle % 3))
-        with pytest.raises(ZeroDivisionError) if cycle % 2 else torch.no_grad(), fused(model, 2**30):
-            assert not torch.equal(weight, start)
-            assert 1 / (1 - cycle % 2)
-    torch.testing.assert_close(frozen_bits(model), before, atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("family", ["gpt_neox", "gpt2"])
-def test_fusing_in_bf16_rounds_the_fp32_sum_once(tmp_path, family):
-    model = models.load(tiny.language_model(tmp_path, family, num_hidden_layers=1), torch.bfloat16, lora_dim=16)
-    models.move_adapters(model)
-    layers = lora_layers(model).values()
-    wanted = [
-        layer.base_layer.weight + weight_update(layer, layer.lora_A.default.weight, layer.lora_B.default.weight, ...)
-        for layer in layers
-    ]
-    with fused(model, 2**30):
-        for layer, exact in zip(layers, wanted, strict=True):
-            assert (layer.base_layer.weight != exact.bfloat16()).float().mean() < 0.002
-
-
-def test_fusing_makes_no_temporary_as_large_as_a_matrix_and_waits_for_the_host_once(tmp_path):
-    model = models.load(
-        tiny.language_model(tmp_path, hidden_size=128, intermediate_size=128),
-        torch.bfloat16,
-        lora_dim=4,
-        lora_scope="dense",
-    )
-    models.move_adapters(model)
-    with Operations() as operations, fused(model, 2**30):
-        pass
-    assert operations.largest_new < 128 * 128 * 2
-    assert not {"_local_scalar_dense", "nonzero"} & set(operations.names) and operations.names.count("stack") == 1
 
 
 def test_matrices_past_the_budget_stay_unfused_and_decode_the_same(actor, capsys):

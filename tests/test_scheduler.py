@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from dschat.utils.memory.workload import Rollouts
 from dschat.utils.model.states import RECURRENT
+from dschat.utils.plan.workload import RolloutLoad
 from dschat.utils.rollout import scheduler
 from dschat.utils.rollout.scheduler import SCRATCH, PagedRow, PageScheduler
 
@@ -128,6 +128,8 @@ def test_the_plans_full_cache_holds_every_row_whatever_the_prompts_lengths():
         longest, answer, groups, size = (draw.randint(1, most) for most in (100, 70, 4, 8))
         prompts = [[own] * draw.randint(max(1, longest - 40), longest) for own in range(groups)]
         rows = [PagedRow(list(prompt), len(prompt) + answer) for prompt in prompts for _ in range(size)]
-        pages = PageScheduler(rows, len(rows), Rollouts(longest, answer, len(rows), None, size).cache_tokens(len(rows)))
+        pages = PageScheduler(
+            rows, len(rows), RolloutLoad(longest, answer, len(rows), None, size).cache_tokens(len(rows))
+        )
         pages.admit(0)
         assert pages.reserve(answer) == rows

@@ -8,8 +8,8 @@ import torch
 from tiny import scores
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from dschat.api import Trainer
 from dschat.utils import log
-from dschat.utils.runtime.supervised import SupervisedRecipe
 
 
 @pytest.mark.parametrize("answer_only", [False, True])
@@ -33,12 +33,13 @@ def test_sft_loss_covers_the_real_eos_and_no_padding(tmp_path, supervised, actor
             **flags | {"max_seq_len": length},
             micro_batch_tokens=tokens,
             answer_only_loss=answer_only,
+            loss_on=None if answer_only else "all",
             output_dir=tmp_path / "out",
         )
         assert tiny.metrics(tmp_path / "out", "loss") == pytest.approx([wanted], abs=1e-4)
 
 
-@pytest.mark.parametrize("family", tiny.REGISTERED)
+@pytest.mark.parametrize("family", ["opt", "gpt2"])  # a narrower output than its layers', and transposed weights
 def test_steps_chain_each_on_the_last_ones_output(tmp_path, supervised, rlhf, family, capsys):
     start = tiny.language_model(tmp_path / "start", family, initializer_range=0.05)
     flags = supervised | {"max_steps": 15, "learning_rate": 5e-3, "gradient_checkpointing": True}
@@ -51,7 +52,7 @@ def test_steps_chain_each_on_the_last_ones_output(tmp_path, supervised, rlhf, fa
     lora = {
         "lora_dim": 4,
         "only_optimize_lora": True,
-        "lora_learning_rate": 5e-2,
+        "lora_learning_rate": 5e-3,
         "recompute_layers": 2,
         "max_steps": 25,
     }
@@ -89,7 +90,7 @@ def test_dpo_starts_at_log_2_and_learns(tmp_path, supervised, lora, capsys):
 
 
 def test_a_last_short_update_is_applied_and_idle_settings_are_named(tmp_path, supervised, actor):
-    flags = {"max_steps": None, "gradient_accumulation_steps": 100, "lora_dim": 2, "only_optimize_lora": True}
+    flags = {"max_steps": None, "gradient_accumulation_steps": 100, "lora_dim": 2, "lora_learning_rate": 5e-4}
     tiny.run("sft", **supervised | flags, output_dir=tmp_path)
     assert tiny.metrics(tmp_path, "step") == [1]
     assert any("--learning_rate governs nothing" in warning for warning in log.warnings)
@@ -153,24 +154,21 @@ def test_chat_and_the_evaluation_scripts(tmp_path, supervised, actor, reward, ca
 
 
 def test_host_reads_in_a_bf16_update_grow_with_neither_layers_nor_micro_batches(tmp_path, supervised, monkeypatch):
-    update, reads = SupervisedRecipe.update, []
+    reads = []
 
-    def counted(*arguments):
-        with models.Operations() as operations:
-            result = update(*arguments)
-        reads.append(operations.names.count("_local_scalar_dense"))
-        return result
+    def counted(method):
+        def call(*arguments):
+            with models.Operations() as operations:
+                result = method(*arguments)
+            reads.append(operations.names.count("_local_scalar_dense"))
+            return result
 
-    monkeypatch.setattr(SupervisedRecipe, "update", counted)
+        return call
+
+    for name in ("forward_backward", "optim_step"):
+        monkeypatch.setattr(Trainer, name, counted(getattr(Trainer, name)))
     for layers, tokens in ((1, 4096), (3, 32)):
         folder = tiny.language_model(tmp_path / str(layers), num_hidden_layers=layers)
         flags = {"model_name_or_path": folder, "dtype": "bf16", "max_steps": 1, "micro_batch_tokens": tokens}
         tiny.run("sft", **supervised | flags)
-    assert reads[0] == reads[1] < 20
-
-
-@pytest.mark.parametrize("scale", [0.01, 30.0])
-def test_step_2_warns_of_scores_that_step_3_would_clip(tmp_path, supervised, scale):
-    start = tiny.reward_model(tmp_path / "start", scale=scale)
-    tiny.run("reward", **supervised | {"model_name_or_path": start, "output_dir": tmp_path / "out"})
-    assert any("--clip_reward_value" in warning for warning in log.warnings) == (scale > 1)
+    assert reads[:2] == reads[2:] and sum(reads[:2]) < 20

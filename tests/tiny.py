@@ -38,6 +38,13 @@ UNREGISTERED = {
 WORDS = ["the", "cat", "is", "red", "and", "small", "tell", "me", "about", "lamp", "no", "idea"]
 
 
+def set_old_objects_aside():
+    """Runs collect garbage many times, and need not walk what earlier tests have imported and kept."""
+    gc.collect()  # this destroys the last run's engines,
+    gc.collect()  # and this frees them
+    gc.freeze()
+
+
 def fixture_json(name):
     return json.loads((FIXTURES / name).read_bytes())
 
@@ -132,7 +139,9 @@ def pairs(count, seed=0):
 def argv(**flags):
     parts = []
     for name, value in flags.items():
-        if value is not None and value is not False:
+        if name == "only_optimize_lora" and value is False:
+            parts.append(f"--no_{name}")
+        elif value is not None and value is not False:
             values = [] if value is True else value if isinstance(value, list) else [value]
             parts += [f"--{name}", *map(str, values)]
     return parts

@@ -17,7 +17,7 @@ COMMANDS = {
     "score": ("tools.score", "score texts with a reward model"),
     "chat": ("tools.chat", "talk to a model"),
     "report": ("tools.report", "write an HTML page about one or more runs"),
-    "export": ("tools.export", "turn a resume checkpoint into model folders"),
+    "export": ("tools.export", "write a run's or a checkpoint's models, ready to upload"),
 }
 
 

@@ -12,8 +12,9 @@ from types import ModuleType
 from typing import Any, NoReturn, TextIO
 
 import dschat
-from dschat.utils.command_line import Parser
-from dschat.utils.errors import ERROR_PREFIX, RunError
+from dschat.utils.errors import ERROR_PREFIX, RunError, Stopped, UserError, printable
+from dschat.utils.flags import command_line
+from dschat.utils.flags.command_line import Parser
 from dschat.utils.job import ending
 from dschat.utils.packages import require_dependencies
 
@@ -64,30 +65,51 @@ def _described(error: BaseException) -> tuple[int, str]:
     return 1, "\n".join([f"{traceback.format_exc()}{ERROR_PREFIX}{type(error).__name__}: {error}", *notes])
 
 
+def import_command(name: str) -> ModuleType:
+    """A copy of a recipe may import a name of ours that is not public, and that has since changed."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        if not (error.name or "").startswith("dschat."):
+            raise
+        raise UserError(
+            f"This script imports something that this dschat lacks: {error}. Only the names in dschat.api last. "
+            "CHANGELOG.md says how to upgrade a copy of a recipe."
+        ) from None
+
+
 def run_module(name: str, argv: Sequence[str], **options: Any) -> NoReturn:
     """Runs a module's `main(argv)`, and exits with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the log quotes the data, whatever the locale
-    sys.stdout, sys.stderr = ClosablePipe(sys.stdout), ClosablePipe(sys.stderr)
+    sys.stdout = ClosablePipe(sys.stdout)
+    sys.stderr = ClosablePipe(sys.stderr)
     use_expandable_segments()
     try:
         ending.report_to(_status_file(argv))
         require_dependencies()
         gc.disable()  # collecting while the libraries load would add a third to their time
-        module = importlib.import_module(name)
+        module = import_command(name)
         gc.enable()
         status = module.main(argv, **options)
-        if ranks := sys.modules.get("dschat.utils.job.ranks"):
+        ranks = sys.modules.get("dschat.utils.job.ranks")  # importing it would load torch
+        if ranks:
             ranks.leave_job()
         ending.report("failed" if status else "finished")
         ending.leave(status)
+    except Stopped as stop:
+        if os.environ.get("RANK", "0") == "0":
+            print(stop, flush=True)
+        ending.report("stopped", str(stop))
+        ending.leave(stop.exit_status)
     except (Exception, KeyboardInterrupt) as error:
         status, message = _described(error)
-    if watchdog := sys.modules.get("dschat.utils.job.watchdog"):
+    watchdog = sys.modules.get("dschat.utils.job.watchdog")
+    if watchdog:
         watchdog.end_job_if_shared(message, status)
     ending.report("failed", message)
     sys.stdout.flush()
-    print(message, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
     ending.leave(status)
 
 
@@ -96,6 +118,7 @@ def run_script(file: str) -> NoReturn:
 
     With --plan as its first argument, it prints the plan for the flags that follow, and trains nothing.
     """
+    command_line.is_script = True
     script = Path(file).resolve()
     if script.parent.parent == Path(dschat.__path__[0]).resolve() and script.parent.name.isidentifier():
         package = f"dschat.{script.parent.name}"

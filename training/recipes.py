@@ -1,15 +1,13 @@
-"""Each command's flags, and the class that turns them into a workload without loading weights."""
-
-from typing import Any
+"""The recipe of each command that runs one."""
 
 from dschat.step1_supervised_finetuning import main as sft
 from dschat.step2_dpo_finetuning import main as dpo
 from dschat.step2_reward_model import main as reward
 from dschat.step3_rlhf_finetuning import evaluate, grpo
 from dschat.step3_rlhf_finetuning import main as rlhf
-from dschat.utils.config import RunConfig
+from dschat.utils.runtime.recipe import Recipe
 
-RECIPES: dict[str, tuple[type[RunConfig], Any]] = {
+RECIPES: dict[str, Recipe] = {
     "sft": sft.RECIPE,
     "reward": reward.RECIPE,
     "dpo": dpo.RECIPE,

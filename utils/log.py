@@ -2,13 +2,29 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from dschat.utils.errors import printable
+
 warnings: list[str] = []  # kept for the run's report
 _said: set[str] = set()
+_is_for_people = False
 # A launcher on a terminal sets this to the log file that it copies our output to, as it hides the terminal from us.
 LOG_FILE_VARIABLE = "DSCHAT_LOG_FILE"
+
+
+@contextmanager
+def for_people() -> Iterator[None]:
+    """In this block the log reads as on a terminal, wherever it goes. A notebook is no terminal, but people read it."""
+    global _is_for_people
+    _is_for_people = True
+    try:
+        yield
+    finally:
+        _is_for_people = False
 
 
 def _is_first_rank() -> bool:
@@ -17,24 +33,25 @@ def _is_first_rank() -> bool:
 
 def say(line: str) -> None:
     if _is_first_rank():
-        tqdm.write(line, file=sys.stdout)
+        tqdm.write(printable(line), file=sys.stdout)
         sys.stdout.flush()
 
 
 def say_to_people(line: str) -> None:
-    """Only where a terminal shows the log."""
-    if sys.stdout.isatty() or os.environ.get(LOG_FILE_VARIABLE):
+    """Says it only where people watch the log, as on a terminal."""
+    if _is_for_people or sys.stdout.isatty() or os.environ.get(LOG_FILE_VARIABLE):
         say(line)
 
 
 def say_to_scripts(lines: str) -> None:
     """DeepSpeed-Chat's long lines, which scripts parse. They go to a file or a pipe, and never to a terminal."""
-    if not (file := os.environ.get(LOG_FILE_VARIABLE)):
-        if not sys.stdout.isatty():
+    file = os.environ.get(LOG_FILE_VARIABLE)
+    if not file:
+        if not _is_for_people and not sys.stdout.isatty():
             say(lines)
     elif _is_first_rank():
         with open(file, "a", encoding="utf-8") as stream:
-            print(lines, file=stream)
+            print(printable(lines), file=stream)
 
 
 def say_once(line: str) -> None:

@@ -9,22 +9,30 @@ from typing import Any
 @contextmanager
 def overridden(target: object, **attributes: object) -> Iterator[None]:
     """Shadows attributes on one instance, past any `__setattr__`, and puts back what was there."""
-    own = vars(target)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
+    namespace = vars(target)
+    before = {name: namespace[name] for name in attributes if name in namespace}
+    namespace.update(attributes)
     try:
         yield
     finally:
         for name in attributes:
-            del own[name]
-        own.update(before)
+            del namespace[name]
+        namespace.update(before)
 
 
 def overridden_in_thread(target: object, **functions: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Other threads keep the stock functions: a reward function may be running a model of the same family in one."""
+    """Overrides functions for the calling thread only.
+
+    Other threads keep the stock functions: a reward function may be running a model of the same family in one.
+    """
     thread = threading.get_ident()
 
-    def by_thread(own: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: (own if threading.get_ident() == thread else stock)(*args, **kwargs)
+    def by_thread(override: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            function = override if threading.get_ident() == thread else stock
+            return function(*args, **kwargs)
 
-    return overridden(target, **{name: by_thread(own, getattr(target, name)) for name, own in functions.items()})
+        return call
+
+    wrappers = {name: by_thread(override, getattr(target, name)) for name, override in functions.items()}
+    return overridden(target, **wrappers)

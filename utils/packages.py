@@ -1,41 +1,54 @@
 """Says which package is missing or too old, before an import fails somewhere deep."""
 
 import importlib.metadata
-import re
 import shlex
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.version import Version
+
 from dschat.utils.errors import UserError
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
+def _problem_with(requirement: Requirement) -> str | None:
+    """Says how the installed package fails the requirement, or returns None if it meets it."""
+    name = requirement.name
+    try:
+        installed = importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return f"{name} is not installed"
+    for limit in requirement.specifier:
+        # A pre-release or a local build, such as 2.11.0a0+git1234, counts as its release.
+        if not limit.contains(Version(installed).base_version):
+            relation = "is older than" if limit.operator == ">=" else "is not older than"
+            return f"{name} {installed} {relation} {limit.version}"
+    return None
 
 
 def require(requirements: Iterable[str], needed_by: str = "dschat") -> None:
-    """Each requirement is `name` or `name>=version`."""
+    """Raises unless all requirements are met. Each is a name, and perhaps `>=version` and `<version`."""
     problems = {}
     for requirement in requirements:
-        name, _, oldest = requirement.partition(">=")
-        try:
-            found = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            problems[requirement] = f"{name} is not installed"
-        else:
-            if _release(found) < _release(oldest):
-                problems[requirement] = f"{name} {found} is older than {oldest}"
+        if problem := _problem_with(Requirement(requirement)):
+            problems[requirement] = problem
     if problems:
         command = shlex.join([sys.executable, "-m", "pip", "install", *problems])
         raise UserError(f"{needed_by} cannot run: {'; '.join(problems.values())}. Fix it with:\n  {command}")
 
 
 def require_dependencies() -> None:
-    root = Path(__file__).resolve().parents[1]
-    if (root / "requirements.txt").exists():
-        lines = (root / "requirements.txt").read_text().splitlines()
+    """Checks what a checkout's requirements.txt lists, or else what the installed dschat requires."""
+    file = Path(__file__).resolve().parents[1] / "requirements.txt"
+    if file.exists():
+        lines = [line for line in file.read_text().splitlines() if line and not line.startswith("#")]
     else:
         lines = importlib.metadata.requires("dschat") or []
-    lines = [line for line in lines if not line.startswith("openpyxl")]  # checked when a workbook is read
-    require(line for line in lines if line and not line.startswith("#") and "extra" not in line)
+    needed = []
+    for line in lines:
+        requirement = Requirement(line)
+        # An extra has a marker. openpyxl is checked when a workbook is read.
+        if requirement.marker is None and requirement.name != "openpyxl":
+            needed.append(line)
+    require(needed)

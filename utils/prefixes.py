@@ -1,4 +1,4 @@
-"""Which tokens sequences have in common, from their starts. Such a token needs computing only once."""
+"""Finds the prefixes that sequences share. A shared token needs computing only once."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,25 +7,34 @@ import numpy as np
 
 Tokens = Sequence[int] | np.ndarray
 
-LEAST_SAVING = 1 / 16  # of the tokens; a smaller one would not repay gathering the keys
+# Saving a smaller share of the tokens than this would not repay gathering the keys.
+LEAST_SAVING = 1 / 16
 
 
 def _common_length(earlier: np.ndarray, later: np.ndarray) -> int:
-    """Never the whole of `later`, so that attention has a query in every sequence."""
+    """The common prefix is never the whole of `later`, so that attention has a query in every sequence."""
     most = max(0, min(len(earlier), len(later) - 1))
     differences = np.flatnonzero(earlier[:most] != later[:most])
     return int(differences[0]) if len(differences) else most
 
 
 def neighbours(sequences: Sequence[Tokens]) -> tuple[list[int], list[int]]:
-    """An order in which like starts are adjacent, and in it, how many tokens each shares with the one before."""
+    """Sorts sequences so that those with a common prefix are adjacent.
+
+    Returns their indices in that order, and how many tokens each shares with the one before it.
+    """
     arrays = [np.asarray(sequence, np.int32) for sequence in sequences]
     order = sorted(range(len(arrays)), key=lambda index: arrays[index].tobytes())
-    return order, [0, *(_common_length(arrays[earlier], arrays[later]) for earlier, later in pairwise(order))]
+    shared = [0]
+    for earlier, later in pairwise(order):
+        shared.append(_common_length(arrays[earlier], arrays[later]))
+    return order, shared
 
 
 def distinct_tokens(sequences: Sequence[Tokens]) -> int:
-    return sum(map(len, sequences)) - sum(neighbours(sequences)[1])
+    """Counts the sequences' tokens, with each shared token once."""
+    _, shared = neighbours(sequences)
+    return sum(map(len, sequences)) - sum(shared)
 
 
 def is_worth_sharing(saved: int, tokens: int) -> bool:
@@ -33,6 +42,7 @@ def is_worth_sharing(saved: int, tokens: int) -> bool:
 
 
 def computed_tokens(sequences: Sequence[Tokens]) -> int:
-    """In one pack of them, for a model that takes trees."""
-    tokens, distinct = sum(map(len, sequences)), distinct_tokens(sequences)
+    """Counts the tokens that a model which takes trees computes for one pack of these sequences."""
+    tokens = sum(map(len, sequences))
+    distinct = distinct_tokens(sequences)
     return distinct if is_worth_sharing(tokens - distinct, tokens) else tokens

@@ -1,7 +1,9 @@
 """What dschat asks of a device, counted on the meta device at the real shapes. It needs no card."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -12,22 +14,25 @@ from torch.utils._pytree import tree_leaves
 from benchmark.sharing_workloads import SharingWorkload, floor_of
 from benchmark.workloads import Workload, least_work
 from dschat.tools.plan import plan_for
-from dschat.utils.dealing import deal_trees, flattened
-from dschat.utils.model import packed, rotary
+from dschat.utils.chunks import Chunks
+from dschat.utils.model import packed, rotary, small_sums
 from dschat.utils.model.attention import Heads
 from dschat.utils.model.families import family_of
 from dschat.utils.model.files.loading import build_empty
 from dschat.utils.model.files.source import ModelSource
+from dschat.utils.model.fusing import fused
 from dschat.utils.model.lora import remove_adapters
 from dschat.utils.model.packed import LanguageModel, Paths
+from dschat.utils.model.small_sums import Update
 from dschat.utils.model.spec import ModelSpec, Tuning
 from dschat.utils.overriding import overridden
-from dschat.utils.packing import Chunks, Pack
+from dschat.utils.packing import Pack
+from dschat.utils.partitioning import flattened, partition_trees
+from dschat.utils.rollout.decode_loop import DecodeLoop
 from dschat.utils.rollout.episodes import Episode
-from dschat.utils.rollout.joining import joined_projections
-from dschat.utils.rollout.looks import Rollout
 from dschat.utils.rollout.paged_cache import PagedCache, states_of
-from dschat.utils.rollout.sampler import Request, Sampling
+from dschat.utils.rollout.projections import joined_projections
+from dschat.utils.rollout.sampling import Request, Sampling
 from dschat.utils.rollout.scheduler import PAGE_TOKENS
 from dschat.utils.rollout.slots import Slots
 
@@ -41,10 +46,14 @@ class Operations(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.launches = self.products = self.flops = self.other_bytes = 0
+        self.launches = 0
+        self.products = 0
+        self.flops = 0
+        self.other_bytes = 0
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, result = function.__name__.partition(".")[0], function(*args, **kwargs or {})
+        name = function.__name__.partition(".")[0]
+        result = function(*args, **kwargs or {})
         if function.is_view or name in FREE:
             return result
         self.launches += 1
@@ -83,7 +92,7 @@ def turn(query: Tensor, key: Tensor, *_: Any) -> tuple[Tensor, ...]:
 
 def _actor(shape: str, lora_rank: int, tuned: bool = True) -> LanguageModel:
     tuning = Tuning("", lora_dim=lora_rank, only_lora=bool(lora_rank))
-    stage = 0 if tuned else 3  # which keeps peft's own forward
+    stage = 0 if tuned else 3
     spec = ModelSpec("actor", ModelSource(shape, "", planning=True), "language", 0, tuning, None, stage)
     model = build_empty(spec, torch.bfloat16)
     model.paths = Paths("each", True, "cache", rotary_kernel=tuned and family_of(model.model).rotary)
@@ -109,13 +118,40 @@ def _decode_step(model: LanguageModel, workload: Workload) -> Operations:
     return operations
 
 
+class AllBytes(Operations):
+    """Also those of the products."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(function, types, args, kwargs)
+        if function.__name__.partition(".")[0] in PRODUCTS:
+            self.other_bytes += sum(tensor.nbytes for tensor in (*args, result))
+        return result
+
+
+def _fuse_bytes(model: LanguageModel, has_kernel: bool) -> int:
+    """To fuse and unfuse, with nothing kept aside. The kernel reads and writes what one `addmm` does."""
+
+    def one_launch(update: Update, weight: Tensor, sign: int = 1) -> Tensor:
+        return torch.addmm(weight, update.left, update.right)
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(Tensor, "tolist", lambda counts: [0] * len(counts)))
+        if has_kernel:
+            stack.enter_context(patch.object(small_sums, "has_kernels", lambda _: True))
+            stack.enter_context(patch.object(Update, "added_to", one_launch))
+        with AllBytes() as operations, fused(model, 0):
+            pass
+    return operations.other_bytes
+
+
 def count(workload: Workload) -> dict[str, str]:
-    """Untuned is with the family's own rotary, peft's own forward, and q, k and v apart."""
+    """Untuned has the family's own rotary, ZeRO-3's adapter layers, no merge kernel, and q, k and v apart."""
     tuned, untuned = (_actor(workload.actor, workload.lora_rank, tuned) for tuned in (True, False))
+    fuse_bytes = [_fuse_bytes(tuned, has_kernel) for has_kernel in (True, False)]
     with overridden(rotary, _turn=turn):
         passes = [_training_pass(model, workload) for model in (tuned, untuned)]
         for model in (tuned, untuned):
-            remove_adapters(model, merge=False)  # as when they are fused
+            remove_adapters(model)  # as when they are fused
         with joined_projections(tuned):
             steps = [_decode_step(model, workload) for model in (tuned, untuned)]
     lengths = [(workload.prompt_tokens, workload.answer_tokens)] * workload.sequences
@@ -123,7 +159,8 @@ def count(workload: Workload) -> dict[str, str]:
     pairs = {
         "Operations in a decode step": [step.launches for step in steps],
         "Of those, matrix products": [step.products for step in steps],
-        "GB that the actor's training pass moves beside its products": [one.other_bytes / 1e9 for one in passes],
+        "GB that the actor's training pass moves beside its products": [work.other_bytes / 1e9 for work in passes],
+        "GB that fusing and unfusing move": [size / 1e9 for size in fuse_bytes],
     }
     return {what: f"{ours:.0f} (untuned {theirs:.0f})" for what, (ours, theirs) in pairs.items()} | {
         "TFLOP of the actor's products in training": f"{passes[0].flops / 1e12:.0f}",
@@ -134,25 +171,31 @@ def count(workload: Workload) -> dict[str, str]:
 
 def _cache_peak(workload: SharingWorkload, chunks: Chunks, lengths: list[list[int]]) -> str:
     """The real scheduler and cache at a card's pace. In place of the model, each row stops at its given length."""
-    model, sampling = _actor(workload.model, 0), Sampling(workload.answer_tokens, (0,))
+    model = _actor(workload.model, 0)
+    sampling = Sampling(workload.answer_tokens, (0,))
     episodes = {
-        Episode(Request([2 + prompt] * workload.prompt_tokens, prompt, n), sampling): length
+        Episode(Request([2 + prompt] * workload.prompt_tokens, sampling, prompt, n)): length
         for prompt, group in enumerate(lengths)
         for n, length in enumerate(group)
     }
     with overridden(rotary, _turn=turn):
         cache = PagedCache(model, states_of(model, META), PAGE_TOKENS, META)
-    rollout = Rollout(cache, list(episodes), sampling, chunks)
+    rollout = DecodeLoop(cache, list(episodes), sampling, chunks)
 
     def read(rows: int, steps: int) -> tuple[list[list[int]], list[list[float]]]:
         running = [rollout.episodes[row] for row in rollout.scheduler.held[:rows]]
-        tokens = [[int(len(own.drawn) + n + 1 < episodes[own]) for n in range(steps)] for own in running]
+        tokens = []
+        for episode in running:
+            tokens_left = episodes[episode] - len(episode.drawn)
+            tokens.append([1 if step + 1 < tokens_left else 0 for step in range(steps)])  # 0 is the stop token
         return tokens, [[0.0] * steps] * rows
 
     with overridden(cache, prefill=id), overridden(rollout.slots, step=id, read=read):
-        rollout.run()
+        while rollout.has_rows_here():
+            rollout.run_to_next_sync()
     per_token = cache.nbytes / (1 + cache.pages[0]) / PAGE_TOKENS
-    in_use, contiguous = rollout.scheduler.pools[0].size * PAGE_TOKENS, workload.prompt_tokens + workload.answer_tokens
+    in_use = rollout.scheduler.pools[0].size * PAGE_TOKENS
+    contiguous = workload.prompt_tokens + workload.answer_tokens
     return (
         f"{cache.nbytes / 1e9:.1f}, with {in_use * per_token / 1e9:.1f} in use, over {rollout.steps_done} steps; "
         f"every row at its longest would take {workload.sequences * contiguous * per_token / 1e9:.1f}"
@@ -161,27 +204,31 @@ def _cache_peak(workload: SharingWorkload, chunks: Chunks, lengths: list[list[in
 
 def count_sharing(workload: SharingWorkload) -> dict[str, str]:
     """One update on a card of 79 GiB, in the plan's own micro-batches. Answers that stop have lengths drawn here."""
-    command, draw = "dpo" if workload.method == "dpo" else "rlhf", np.random.default_rng(0)
+    command = "dpo" if workload.method == "dpo" else "rlhf"
+    draw = np.random.default_rng(0)
     chunks = plan_for([command, *workload.flags(workload.model).split(), "--output_dir", "unused"]).chunks
     shape = workload.prompts, workload.answers
     lengths = draw.geometric(workload.stop_chance or 1e-12, shape).clip(max=workload.answer_tokens).tolist()
     trained = [group for number, group in enumerate(lengths) if not workload.is_flat(number)]
-    floor, items = floor_of(workload, trained, lengths[: -len(trained)]), []
+    floor = floor_of(workload, trained, lengths[: -len(trained)])
+    items = []
     for group in trained:
         prompt = draw.integers(2**16, size=workload.prompt_tokens).tolist()
         texts = [prompt + draw.integers(2**16, size=length).tolist() for length in group]
         items += [texts] if workload.method == "dpo" else [[text] for text in texts]
 
-    model, counts = _actor(workload.model, workload.lora_rank), {}
+    model = _actor(workload.model, workload.lora_rank)
+    counts = {}
     if workload.method == "grpo":
         counts["GB of the KV cache at its peak"] = _cache_peak(workload, chunks, lengths)
     model.paths = replace(model.paths, prefix_trees=True, rotary_kernel=False)
     model.recompute(max(chunks.recompute_layers.values()))
-    for name in ("training", "reference")[: 1 + (workload.method == "dpo")]:
+    passes = ["training", "reference"] if workload.method == "dpo" else ["training"]
+    for name in passes:
         if not (is_training := name == "training"):
-            remove_adapters(model, merge=False)
+            remove_adapters(model)
         budget = chunks.micro_batch_tokens if is_training else chunks.scoring_tokens
-        (batches,) = deal_trees(items, budget, 1, chunks.keys_per_token)
+        (batches,) = partition_trees(items, budget, 1, chunks.keys_per_token)
         with overridden(packed, attend_tree_each=lambda *given: attend(given[2])), Operations() as operations:
             for batch in batches:
                 texts = flattened([items[index] for index in batch])

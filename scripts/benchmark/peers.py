@@ -66,17 +66,16 @@ def adamw(model: Any) -> torch.optim.Optimizer:
 
 def plain_loop(workload: Workload, files: Files, updates: int) -> Timings:
     """DeepSpeed-Chat's work without its hybrid engine. One batch is timed, and scaled by the accumulation steps."""
-    actor, reference, critic, reward = (
-        language_model(files),
-        language_model(files),
-        scalar_model(files),
-        scalar_model(files),
-    )
+    actor = language_model(files)
+    reference = language_model(files)
+    critic = scalar_model(files)
+    reward = scalar_model(files)
     if settings := _lora(workload):
         actor = peft.get_peft_model(actor, settings, autocast_adapter_dtype=False)
     for model in (actor, critic):
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    optimizers, prompts = [adamw(actor), adamw(critic)], _prompts(files, workload.batch)
+    optimizers = [adamw(actor), adamw(critic)]
+    prompts = _prompts(files, workload.batch)
     first = prompts["input_ids"].shape[1] - 1
 
     def logprobs(model: Any, batch: dict[str, Tensor]) -> Tensor:
@@ -88,12 +87,15 @@ def plain_loop(workload: Workload, files: Files, updates: int) -> Timings:
 
     for tokens in [WARM_UP_TOKENS] + [workload.answer_tokens] * updates:
         marks = [now()]
-        actor.eval(), critic.eval()
+        actor.eval()
+        critic.eval()
         ids = _generate(actor, prompts, tokens)
         marks.append(now())
-        batch, lengths = {"input_ids": ids, "attention_mask": ids != PAD}, [ids.shape[1] - first - 1] * len(ids)
+        batch = {"input_ids": ids, "attention_mask": ids != PAD}
+        lengths = [ids.shape[1] - first - 1] * len(ids)
         with torch.no_grad():
-            old, old_values = logprobs(actor, batch), values(critic, batch).flatten()
+            old = logprobs(actor, batch)
+            old_values = values(critic, batch).flatten()
             rewards = ppo_math.token_rewards(
                 old, logprobs(reference, batch), values(reward, batch)[:, -1], lengths, 0.1
             )
@@ -105,7 +107,8 @@ def plain_loop(workload: Workload, files: Files, updates: int) -> Timings:
         ppo_math.value_loss(values(critic, batch).flatten(), old_values, returns, 0.2).mean().backward()
         marks.append(now())
         for optimizer in optimizers:
-            optimizer.step(), optimizer.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
         rollout, score, train = (workload.accumulation * (b - a) for a, b in itertools.pairwise(marks))
         yield {"rollout_s": rollout, "score_s": score, "train_s": train + now() - marks[-1]}
 
@@ -117,17 +120,29 @@ def trl_ppo(workload: Workload, files: Files, updates: int, rollout_batch: int, 
 
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # left by our own run; accelerate would wrap TRL in DDP
         os.environ.pop(name, None)
-    tokenizer, marks = _tokenizer(files), list[float]()
+    tokenizer = _tokenizer(files)
+    marks = list[float]()
     texts = [row["prompt"] for row in read_jsonl(files.prompts)]
     data = datasets.Dataset.from_dict({"input_ids": tokenizer(texts)["input_ids"]})
     settings = PPOConfig(
-        output_dir=str(Path(files.actor).parent / "trl"), report_to=[], save_strategy="no", disable_tqdm=True,
-        logging_strategy="no", use_cpu=DEVICE.type == "cpu", bf16=DEVICE.type == "cuda", gradient_checkpointing=False,
-        per_device_train_batch_size=train_batch, gradient_accumulation_steps=workload.sequences // train_batch,
-        local_rollout_forward_batch_size=rollout_batch, total_episodes=workload.sequences * (updates + 1),
-        response_length=workload.answer_tokens, num_ppo_epochs=1, num_sample_generations=0, temperature=1.0,
+        output_dir=str(Path(files.actor).parent / "trl"),
+        report_to=[],
+        save_strategy="no",
+        disable_tqdm=True,
+        logging_strategy="no",
+        use_cpu=DEVICE.type == "cpu",
+        bf16=DEVICE.type == "cuda",
+        gradient_checkpointing=False,
+        per_device_train_batch_size=train_batch,
+        gradient_accumulation_steps=workload.sequences // train_batch,
+        local_rollout_forward_batch_size=rollout_batch,
+        total_episodes=workload.sequences * (updates + 1),
+        response_length=workload.answer_tokens,
+        num_ppo_epochs=1,
+        num_sample_generations=0,
+        temperature=1.0,
         stop_token="eos",
-    )  # fmt: skip
+    )
 
     class Clock(transformers.TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -192,8 +207,10 @@ def hybrid_engine_rollout(workload: Workload, files: Files, updates: int, batch:
 
 def padded_training(files: Files, command: str, rows: str, max_tokens: int, updates: int) -> Timings:
     """Step 1 or 2 with every text padded to the maximum, as in DeepSpeed-Chat."""
-    tokenizer, data = AutoTokenizer.from_pretrained(files.actor), read_jsonl(rows)
-    texts = [row["prompt"] + row[side] for side in ("chosen", "rejected")[: 1 + (command == "reward")] for row in data]
+    tokenizer = AutoTokenizer.from_pretrained(files.actor)
+    data = read_jsonl(rows)
+    sides = ["chosen", "rejected"] if command == "reward" else ["chosen"]
+    texts = [row["prompt"] + row[side] for side in sides for row in data]
     batch = tokenizer(
         texts, padding="max_length", max_length=max_tokens, return_tensors="pt", return_token_type_ids=False
     ).to(DEVICE)
@@ -209,5 +226,6 @@ def padded_training(files: Files, command: str, rows: str, max_tokens: int, upda
             chosen, rejected = model.score(model.base_model(**batch, use_cache=False)[0]).chunk(2)
             loss = -torch.nn.functional.logsigmoid(chosen - rejected).mean()
         loss.backward()
-        optimizer.step(), optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         yield {"train_s": now() - start}

@@ -25,7 +25,8 @@ from benchmark.timing import (
     Update,
     against_release,
     cap_memory,
-    fallbacks,
+    how_it_ran,
+    needs_weight_files,
     ratio,
     run_ours,
     run_release,
@@ -40,12 +41,13 @@ from dschat.utils.engine import zero
 
 
 def ppo_flags(workload: Workload, files: Files) -> str:
+    lora = f"--actor_lora_dim {workload.lora_rank} --only_optimize_lora" if workload.lora_rank else ""
     return f"""--actor_model_name_or_path {files.actor} --critic_model_name_or_path {files.reward} --save_rollouts
         --data_path {files.prompts} --eval_data_path {files.prompts} --data_split 0,0,1
         --max_prompt_seq_len {workload.prompt_tokens} --max_answer_seq_len {workload.answer_tokens}
         --per_device_generation_batch_size {workload.batch} --per_device_training_batch_size {workload.batch}
         --gradient_accumulation_steps {workload.accumulation} --actor_learning_rate 1e-6 --actor_lora_learning_rate 1e-6
-        {f"--actor_lora_dim {workload.lora_rank} --only_optimize_lora" * bool(workload.lora_rank)}"""
+        {lora}"""
 
 
 def chosen_workload(name: str, args: argparse.Namespace) -> Workload:
@@ -54,10 +56,12 @@ def chosen_workload(name: str, args: argparse.Namespace) -> Workload:
 
 def time_ours(workload: Workload, files: Files, folder: Path, args: argparse.Namespace) -> tuple[Update, str]:
     """Its medians, and a sentence on how near the floor they are."""
-    rates, flags = device_rates(args.tiny), ppo_flags(workload, files)
+    rates = device_rates(args.tiny)
+    flags = ppo_flags(workload, files)
     if not (ours := timed("dschat", [partial(run_ours, rlhf, folder, flags, args.updates)], workload.sequences)):
         return {}, ""
-    rows, memory = read_jsonl(folder / "out/rollouts.jsonl")[-workload.sequences :], fallbacks(folder)
+    rows = read_jsonl(folder / "out/rollouts.jsonl")[-workload.sequences :]
+    memory = how_it_ran(folder)
     if args.compile:
         run = partial(run_ours, rlhf, folder, f"{flags} --compile_layers", args.updates)
         timed("dschat --compile_layers", [run], workload.sequences)
@@ -65,7 +69,8 @@ def time_ours(workload: Workload, files: Files, folder: Path, args: argparse.Nam
         (len(row["prompt"].split()), min(len(row["answer"].split()) + 1, workload.answer_tokens)) for row in rows
     ]
     flops, read = least_work(workload, lengths)
-    floor, decoding = sum(flops.values()) / rates[0] + read / rates[1], ours["rollout_s"] - flops["prefill"] / rates[0]
+    floor = sum(flops.values()) / rates[0] + read / rates[1]
+    decoding = ours["rollout_s"] - flops["prefill"] / rates[0]
     return ours, (
         f"At this device's {rates[0] / 1e12:.3g} TFLOP/s and {rates[1] / 1e9:.4g} GB/s, the floor is {floor:.2f} s, or "
         f"{floor / ours['update_s']:.0%} of dschat's time. Decoding, with fusing and capture counted in, reads at "
@@ -74,8 +79,10 @@ def time_ours(workload: Workload, files: Files, folder: Path, args: argparse.Nam
 
 
 def time_peers(workload: Workload, files: Files, ours: Update, args: argparse.Namespace) -> str:
-    sequences, common = workload.sequences, (workload, files, args.peer_updates)
-    batches, ratios = [sequences // parts for parts in (1, 2, 4, 8)], []
+    sequences = workload.sequences
+    common = (workload, files, args.peer_updates)
+    batches = [sequences // parts for parts in (1, 2, 4, 8)]
+    ratios = []
     if not workload.stop_chance:  # one batch of uneven answers does not scale to an update
         theirs = timed("Plain loop (scaled)", [partial(peers.plain_loop, *common)], sequences)
         ratios.append(ratio("the plain loop", theirs, ours))
@@ -93,8 +100,10 @@ def time_peers(workload: Workload, files: Files, ours: Update, args: argparse.Na
 
 def compare_ppo(name: str, folder: Path, args: argparse.Namespace) -> bool:
     """Whether dschat was measured. Its medians stay in `folder`, for peers that are timed in another process."""
-    workload, medians, lines = chosen_workload(name, args), folder / f"{name}.json", []
-    files = prepare(workload, folder)
+    workload = chosen_workload(name, args)
+    medians = folder / f"{name}.json"
+    lines = []
+    files = prepare(workload, folder, needs_weight_files(args))
     table(f"Workload {name}: {workload}")
     if "dschat" in args.contenders:
         ours, line = time_ours(workload, files, folder, args)
@@ -111,9 +120,16 @@ def compare_ppo(name: str, folder: Path, args: argparse.Namespace) -> bool:
 
 
 def compare_supervised(folder: Path, args: argparse.Namespace) -> bool:
-    workload, is_measured = chosen_workload("L" if ON_GPU else "cpu", args), True
-    batch, longest = (4, 40) if args.tiny else (16, 1024) if ON_GPU else (8, 128)
-    files, lengths = prepare(workload, folder), spread(batch, longest // 10, longest - 1)
+    workload = chosen_workload("L" if ON_GPU else "cpu", args)
+    is_measured = True
+    if args.tiny:
+        batch = 4
+        longest = 40
+    else:
+        batch = 16 if ON_GPU else 8
+        longest = 1024 if ON_GPU else 128
+    files = prepare(workload, folder)
+    lengths = spread(batch, longest // 10, longest - 1)
     rows = save_rows(folder / "pairs.jsonl", lengths, with_answers=True)
     held_out = save_rows(folder / "held_out.jsonl", [4], with_answers=True)
     table(f"Steps 1 and 2, on {batch} rows of {min(lengths)} to {max(lengths)} tokens")
@@ -123,13 +139,16 @@ def compare_supervised(folder: Path, args: argparse.Namespace) -> bool:
             f"--model_name_or_path {model} --data_path {rows} --eval_data_path {held_out} "
             f"--data_split {split} --dropout 0"
         )
+        if command == "sft":
+            flags += " --loss_on all"
         flags += f" --max_seq_len {longest} --per_device_train_batch_size {batch} --learning_rate 1e-6"
         packed = timed(f"dschat {command}", [partial(run_ours, main, folder, flags, args.updates)], batch)
         padded = timed(
             f"Padded {command}", [partial(peers.padded_training, files, command, rows, longest, args.updates)], batch
         )
         lines.append(ratio(f"padded {command}", padded, packed))
-        is_measured &= bool(packed)
+        if not packed:
+            is_measured = False
     print(f"\ndschat is {' and '.join(lines)}.")
     return is_measured
 
@@ -166,7 +185,9 @@ def main(argv: list[str] | None = None) -> int:
             folder = args.folder or Path(scratch)
             compare = compare_ppo if name in WORKLOADS else compare_sharing
             others = {"steps": compare_supervised, "shards": compare_sharded}
-            failures += not others.get(name, partial(compare, name))(folder, args)
+            is_measured = others.get(name, partial(compare, name))(folder, args)
+            if not is_measured:
+                failures += 1
     return failures
 
 

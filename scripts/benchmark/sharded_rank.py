@@ -1,10 +1,9 @@
-"""One rank of `sharded.py`, on whichever dschat is on the path. Its first argument is the file for the bytes."""
+"""One rank of `sharded.py`. Its first argument is the file for the bytes."""
 
 import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -12,14 +11,15 @@ from unittest.mock import patch
 from torch import Tensor
 
 from dschat.step3_rlhf_finetuning.main import main
-from dschat.utils.memory.plan import _Chooser
+from dschat.utils.engine import on_shards
+from dschat.utils.rollout.slots import Slots
 
 
 def counting_bytes(flags: list[str], file: Path) -> None:
-    from dschat.utils.engine import on_shards
-    from dschat.utils.rollout.slots import Slots
-
-    step, ranks, received, last_step = Slots.step, int(os.environ["WORLD_SIZE"]), list[int](), list[int]()
+    step = Slots.step
+    ranks = int(os.environ["WORLD_SIZE"])
+    received = list[int]()
+    last_step = list[int]()
 
     def counted(collective: Callable[..., Tensor], times: int) -> Callable[..., Tensor]:
         def call(*arguments: Any) -> Tensor:
@@ -34,8 +34,9 @@ def counting_bytes(flags: list[str], file: Path) -> None:
         step(*arguments)
         last_step[:] = received
 
-    for owner, name in ((on_shards, "_from_all"), (on_shards, "_exchanged"), (on_shards.ShardedMatrix, "look_up")):
-        setattr(owner, name, counted(getattr(owner, name), times=1 + (name == "look_up")))  # an all-reduce goes twice
+    for owner, name in ((on_shards, "_all_gather"), (on_shards.ShardedMatrix, "look_up")):
+        times = 2 if name == "look_up" else 1  # an all-reduce goes twice
+        setattr(owner, name, counted(getattr(owner, name), times=times))
     with patch.object(Slots, "step", afresh):
         main(flags)
     if os.environ["RANK"] == "0":
@@ -43,9 +44,4 @@ def counting_bytes(flags: list[str], file: Path) -> None:
 
 
 if __name__ == "__main__":
-    if "--gather_actor" in sys.argv:
-        counting_bytes(sys.argv[2:], Path(sys.argv[1]))
-    else:  # release 0.1 has no flag for it
-        choose = _Chooser.choose
-        with patch.object(_Chooser, "choose", lambda *given: replace(choose(*given), gather_actor=False)):
-            main(sys.argv[2:])
+    counting_bytes(sys.argv[2:], Path(sys.argv[1]))

@@ -11,12 +11,20 @@ from pathlib import Path
 
 from random_models import read_jsonl
 
-from benchmark.sharing_workloads import SHARING_WORKLOADS, SharingFiles, SharingWorkload, floor_of, prepare_sharing
+from benchmark.sharing_workloads import (
+    SHARING_WORKLOADS,
+    SharingFiles,
+    SharingWorkload,
+    drawn_lengths,
+    floor_of,
+    prepare_sharing,
+)
 from benchmark.timing import (
     ON_GPU,
     Update,
     against_release,
-    fallbacks,
+    how_it_ran,
+    needs_weight_files,
     ratio,
     run_apart,
     run_ours,
@@ -38,21 +46,27 @@ def _answer_lengths(workload: SharingWorkload, files: SharingFiles, folder: Path
     if workload.method == "dpo":
         return [[[workload.answer_tokens] * 2] * workload.prompts, []]
     is_flat = {row["prompt"].strip(): row["flat"] for row in read_jsonl(files.rows)}
-    groups: list[list[list[int]]] = [[], []]
+    trained: list[list[int]] = []
+    flat: list[list[int]] = []
     rollouts = read_jsonl(folder / "out/rollouts.jsonl")[-workload.sequences :]
     for prompt, rows in groupby(rollouts, lambda row: row["prompt"].strip()):
-        groups[is_flat[prompt]].append([min(len(row["answer"].split()) + 1, workload.answer_tokens) for row in rows])
-    return groups
+        groups = flat if is_flat[prompt] else trained
+        groups.append([min(len(row["answer"].split()) + 1, workload.answer_tokens) for row in rows])
+    return [trained, flat]
 
 
 def _near_the_floor(workload: SharingWorkload, files: SharingFiles, folder: Path, ours: Update, tiny: bool) -> str:
-    (flops_rate, bandwidth), floor = device_rates(tiny), floor_of(workload, *_answer_lengths(workload, files, folder))
-    whole, last = floor.seconds(flops_rate) + floor.decoding_bytes / bandwidth, read_jsonl(folder / "out/metrics.jsonl")
-    training = f" Training is at {floor.seconds(flops_rate, 'training') / ours['train_s']:.0%} of its own floor."
+    flops_rate, bandwidth = device_rates(tiny)
+    floor = floor_of(workload, *_answer_lengths(workload, files, folder))
+    whole = floor.seconds(flops_rate) + floor.decoding_bytes / bandwidth
+    last = read_jsonl(folder / "out/metrics.jsonl")
+    training = ""
+    if workload.method == "grpo":
+        training = f" Training is at {floor.seconds(flops_rate, 'training') / ours['train_s']:.0%} of its own floor."
     return (
         f"At this device's {flops_rate / 1e12:.3g} TFLOP/s and {bandwidth / 1e9:.4g} GB/s, the floor is {whole:.2f} s, "
-        f"or {whole / ours['update_s']:.0%} of dschat's time.{training * (workload.method == 'grpo')} It computed "
-        f"{last[-1]['tokens_computed']:,} of {last[-1]['tokens']:,} tokens in training. {fallbacks(folder)}"
+        f"or {whole / ours['update_s']:.0%} of dschat's time.{training} It computed "
+        f"{last[-1]['tokens_computed']:,} of {last[-1]['tokens']:,} tokens in training. {how_it_ran(folder)}"
     )
 
 
@@ -73,25 +87,32 @@ def _beside_trl(
     if not TRL_FOLDER.exists():
         yield "not compared with TRL, which run_benchmark.sh installs"
         return
-    for vllm in (False, True)[: 1 + (workload.method == "grpo")]:
+    vllm_choices = [False, True] if workload.method == "grpo" else [False]
+    for vllm in vllm_choices:
         name = "TRL with vLLM" if vllm else "TRL"
         if vllm and not find_spec("vllm"):
             yield f"not compared with {name}, which is not installed"
             return
         run = partial(_run_trl, workload, files, folder, updates)
         settings = [{"micro_batch": size, "checkpointing": again, "vllm": vllm} for size, again in TRL_SETTINGS]
-        measured = [timed("TRL", [partial(run, **own)], workload.sequences) for own in settings]
-        yield ratio(name, min(filter(None, measured), key=lambda own: own["update_s"], default={}), ours)
+        measured = [timed("TRL", [partial(run, **setting)], workload.sequences) for setting in settings]
+        yield ratio(name, min(filter(None, measured), key=lambda medians: medians["update_s"], default={}), ours)
 
 
 def compare_sharing(name: str, folder: Path, args: argparse.Namespace) -> bool:
     """As `compare_ppo`."""
     workload = SHARING_WORKLOADS[name].shrunk() if args.tiny else SHARING_WORKLOADS[name]
-    files, medians, lines = prepare_sharing(workload, folder), folder / f"{name}.json", []
-    main, flags = dpo if workload.method == "dpo" else rlhf, workload.flags(*files)
+    if workload.median_answer and needs_weight_files(args):
+        raise SystemExit(f"Only dschat can be given the answers' lengths of {name}. Add --contenders dschat.")
+    files = prepare_sharing(workload, folder, needs_weight_files(args))
+    medians = folder / f"{name}.json"
+    lines = []
+    main = dpo if workload.method == "dpo" else rlhf
+    flags = workload.flags(*files)
     table(f"Workload {name}: {workload}")
     if "dschat" in args.contenders:
-        ours = timed("dschat", [partial(run_ours, main, folder, flags, args.updates)], workload.sequences)
+        with drawn_lengths(workload):
+            ours = timed("dschat", [partial(run_ours, main, folder, flags, args.updates)], workload.sequences)
         medians.write_text(json.dumps(ours))
         lines += [_near_the_floor(workload, files, folder, ours, args.tiny)] if ours else []
     ours = json.loads(medians.read_text()) if medians.exists() else {}

@@ -3,19 +3,24 @@
 import json
 import math
 import random
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+from unittest.mock import patch
 
+import numpy as np
 import torch
 from random_models import DTYPE, EOS, TINY, config_of, random_words, save_actor
 from torch import nn
 from transformers import AutoModelForCausalLM
 
 from dschat.utils.model.families import layers_of
+from dschat.utils.rollout.sampling import Request
 
-QWEN, SMOL = "Qwen/Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct"
+QWEN = "Qwen/Qwen3-8B"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REWARD = "def reward(answers, flat):\n    return [0 if own else n for n, own in enumerate(flat)]\n"
 
 
@@ -30,6 +35,7 @@ class SharingWorkload:
     answer_tokens: int
     stop_chance: float = 0.0  # per token
     flat_share: float = 0.0
+    median_answer: int = 0  # if it is not 0, the answers' lengths are log-normal, and alike within a group
 
     @property
     def sequences(self) -> int:
@@ -41,6 +47,7 @@ class SharingWorkload:
     def shrunk(self) -> "SharingWorkload":
         """The same code paths in a moment. Its times mean nothing."""
         sizes = {"lora_rank": 4, "prompts": 4, "answers": 2, "prompt_tokens": 8, "answer_tokens": 6}
+        sizes["median_answer"] = min(self.median_answer, 3)
         return replace(self, model=TINY + self.model, **sizes)
 
     def flags(self, model: str, rows: str = "rows.jsonl", reward: str = "reward.py") -> str:
@@ -60,6 +67,7 @@ SHARING_WORKLOADS = {
     "G": SharingWorkload("grpo", QWEN, 32, 16, 8, 512, 2048, stop_chance=1 / 512, flat_share=0.5),
     "D": SharingWorkload("dpo", QWEN, 32, 32, 2, 768, 256),
     "Q": SharingWorkload("grpo", "Qwen/Qwen3.5-9B", 32, 16, 8, 512, 2048, stop_chance=1 / 512, flat_share=0.5),
+    "R": SharingWorkload("grpo", QWEN, 32, 16, 8, 512, 16384, stop_chance=1e-4, flat_share=0.5, median_answer=2048),
     "g": SharingWorkload("grpo", SMOL, 16, 2, 8, 256, 64),
     "q": SharingWorkload("grpo", "small-qwen3.5", 16, 2, 8, 256, 64),
     "d": SharingWorkload("dpo", SMOL, 16, 8, 2, 256, 64),
@@ -76,26 +84,49 @@ class SharingFiles(NamedTuple):
 def set_stop_chance(chance: float, model: Any) -> None:
     """With RMS norms there is no bias to use. Feature 0 becomes a constant that outweighs all others, so that every
     logit is near 0 but that of EOS, which alone reads it."""
-    head, final = model.get_output_embeddings().weight, model.base_model.norm.weight
+    head = model.get_output_embeddings().weight
+    final = model.base_model.norm.weight
     off = float(final[0]) - 1  # the weight that stands for a scale of 0
-    model.get_input_embeddings().weight[:, 0], final[0], head[:, 0] = 100, off + 2**-6, 0
+    model.get_input_embeddings().weight[:, 0] = 100
+    final[0] = off + 2**-6
+    head[:, 0] = 0
     head[EOS, 0] = math.log(len(head) * chance / (1 - chance)) * 2**6 / len(final) ** 0.5
     for layer in layers_of(model):
-        layer.input_layernorm.weight[0] = layer.post_attention_layernorm.weight[0] = off
+        layer.input_layernorm.weight[0] = off
+        layer.post_attention_layernorm.weight[0] = off
 
 
-def prepare_sharing(workload: SharingWorkload, folder: Path) -> SharingFiles:
+def drawn_lengths(workload: SharingWorkload) -> AbstractContextManager[Any]:
+    """EOS is the first id, so a draw of 0 picks it, and one that is well above its chance never does."""
+    if not workload.median_answer:
+        return nullcontext()
+    uniforms = Request.uniforms
+
+    def stopping_uniforms(request: Request) -> np.ndarray:
+        draws = uniforms(request).clip(min=100 * workload.stop_chance)
+        of_group = np.random.default_rng([0, request.index]).normal()
+        of_answer = np.random.default_rng([1, request.index, request.sample]).normal()
+        draws[round(workload.median_answer * math.exp(0.7 * of_group + 0.45 * of_answer)) :] = 0
+        return draws
+
+    return patch.object(Request, "uniforms", stopping_uniforms)
+
+
+def prepare_sharing(workload: SharingWorkload, folder: Path, with_weights: bool = True) -> SharingFiles:
     """The data is one update's. A model that `folder` already holds is used again."""
-    chance, words = workload.stop_chance, partial(random_words, random.Random(0))
+    chance = workload.stop_chance
+    words = partial(random_words, random.Random(0))
     edit = partial(set_stop_chance, chance) if chance else None
-    model = save_actor(folder / (workload.model + "-stopping" * bool(chance)), config_of(workload.model), edit=edit)
+    name = f"{workload.model}-stopping-{chance:g}"
+    model = save_actor(folder / name, config_of(workload.model), edit=edit, with_weights=with_weights)
 
     def row(prompt_tokens: int, answer_tokens: int, is_flat: bool) -> str:
         answers = {side: words(answer_tokens - 1) for side in ("chosen", "rejected")}  # and an EOS
-        own = answers if workload.method == "dpo" else {"flat": is_flat}
-        return json.dumps({"prompt": words(prompt_tokens), **own}) + "\n"
+        columns = answers if workload.method == "dpo" else {"flat": is_flat}
+        return json.dumps({"prompt": words(prompt_tokens), **columns}) + "\n"
 
-    rows, reward = folder / f"{workload.method}.jsonl", folder / "reward.py"
+    rows = folder / f"{workload.method}.jsonl"
+    reward = folder / "reward.py"
     lengths = workload.prompt_tokens, workload.answer_tokens
     rows.write_text("".join(row(*lengths, workload.is_flat(number)) for number in range(workload.prompts)))
     Path(f"{rows}.held_out.jsonl").write_text(row(2, 3, False))
@@ -118,16 +149,20 @@ def floor_of(workload: SharingWorkload, trained: list[list[int]], flat: list[lis
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config := config_of(workload.model))
     matrices = [module.weight for module in layers_of(model).modules() if isinstance(module, nn.Linear)]
-    layers, head = sum(map(torch.numel, matrices)), model.get_output_embeddings().weight.numel()
-    adapters, prompt = workload.lora_rank * sum(sum(matrix.shape) for matrix in matrices), workload.prompt_tokens
+    layers = sum(map(torch.numel, matrices))
+    head = model.get_output_embeddings().weight.numel()
+    adapters = workload.lora_rank * sum(sum(matrix.shape) for matrix in matrices)
+    prompt = workload.prompt_tokens
     recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
     depth = (config.num_hidden_layers - recurrent) * config.head_dim
 
     answers = [length for group in trained for length in group]
     tokens = len(trained) * prompt + sum(answers)
     pairs = len(trained) * prompt**2 / 2 + sum(length * (prompt + length / 2) for length in answers)
-    forward, per_pair = 2 * layers * tokens + 2 * head * sum(answers), 4 * depth * config.num_attention_heads
-    products, attention = {"training": 2 * forward + 6 * adapters * tokens}, {"training": 3 * per_pair * pairs}
+    forward = 2 * layers * tokens + 2 * head * sum(answers)
+    per_pair = 4 * depth * config.num_attention_heads
+    products = {"training": 2 * forward + 6 * adapters * tokens}
+    attention = {"training": 3 * per_pair * pairs}
     if workload.method == "dpo":
         return Floor(products | {"reference": forward}, attention | {"reference": per_pair * pairs}, 0)
     groups = trained + flat

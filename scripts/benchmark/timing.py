@@ -1,5 +1,6 @@
 """Running a contender, and printing its row of a table."""
 
+import argparse
 import gc
 import json
 import os
@@ -14,11 +15,12 @@ from statistics import median
 from unittest.mock import patch
 
 import torch
-from random_models import DEVICE, read_jsonl
+from random_models import DEVICE, building_unsaved_models, read_jsonl
 
-from dschat.step3_rlhf_finetuning.metrics import PHASES
+from benchmark.stages import Stages
 from dschat.utils.errors import brief
-from dschat.utils.memory.machine import GIB, peak_host_bytes
+from dschat.utils.plan.machine import GIB, peak_host_bytes
+from dschat.utils.rl.reporting.metrics import PHASES
 from dschat.utils.runtime.run import Run
 
 ON_GPU = DEVICE.type == "cuda"
@@ -41,7 +43,9 @@ def peak_gib() -> float:
 
 def run_arguments(folder: Path, flags: str, updates: int) -> list[str]:
     shutil.rmtree(folder / "out", ignore_errors=True)
-    flags += f" --max_steps {updates + 1} --num_warmup_steps 0 {f'--gpu_memory_gib {CAP_GIB}' * ON_GPU}"
+    flags += f" --max_steps {updates + 1} --num_warmup_steps 0"
+    if ON_GPU:
+        flags += f" --gpu_memory_gib {CAP_GIB}"
     return [*flags.split(), "--output_dir", str(folder / "out"), "--data_output_path", str(folder / "cache")]
 
 
@@ -53,9 +57,17 @@ def updates_in(folder: Path) -> list[Update]:
 
 def run_ours(main: Main, folder: Path, flags: str, updates: int) -> list[Update]:
     """Through the public entry point, with the plan's own sizes."""
-    with patch.object(Run, "save_model"):  # it is not timed, and would take longer than the updates
-        main(run_arguments(folder, flags, updates))
-    return updates_in(folder)
+    stages = Stages()
+    not_saving = patch.object(Run, "save_model")  # it is not timed, and would take longer than the updates
+    with not_saving, building_unsaved_models(), stages.watching():
+        main([*run_arguments(folder, flags, updates), "--save_minutes", "0"])
+    rows = updates_in(folder)
+    (folder / "out/stages.txt").write_text(stages.described(int(rows[-1].get("decode_steps", 0))))
+    return rows
+
+
+def needs_weight_files(args: argparse.Namespace) -> bool:
+    return "peers" in args.contenders or bool(args.release)
 
 
 def run_apart(arguments: list[str], imports: Path) -> None:
@@ -75,11 +87,16 @@ def run_release(checkout: Path, main: Main, folder: Path, flags: str, updates: i
     return [update | {"peak_gib": peak} for update in updates_in(folder)]
 
 
-def fallbacks(folder: Path) -> str:
+def how_it_ran(folder: Path) -> str:
+    """The last run's memory, fallbacks and stages."""
     summary = json.loads((folder / "out/run.json").read_text())
     warnings = [warning for warning in summary["warnings"] if "check" in warning or "ran out" in warning]
-    planned, measured = summary["memory"]["planned_gib"], summary["memory"]["measured_gib"]
-    return f"The plan gave {planned:.1f} GiB for a peak of {measured:.1f}. Fallbacks: {' '.join(warnings) or 'none.'}"
+    planned = summary["memory"]["planned_gib"]
+    measured = summary["memory"]["measured_gib"]
+    return (
+        f"The plan gave {planned:.1f} GiB for a peak of {measured:.1f}. Fallbacks: {' '.join(warnings) or 'none.'} "
+        + (folder / "out/stages.txt").read_text()
+    )
 
 
 def timed(name: str, attempts: Iterable[Callable[[], Iterable[Update]]], sequences: int) -> dict[str, float]:
@@ -88,7 +105,8 @@ def timed(name: str, attempts: Iterable[Callable[[], Iterable[Update]]], sequenc
     for attempt in attempts:
         gc.collect()
         if ON_GPU:
-            torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
         else:
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         try:

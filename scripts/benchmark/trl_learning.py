@@ -17,8 +17,7 @@ import torch
 import trl
 
 from dschat.step3_rlhf_finetuning.grpo import GRPOConfig
-from dschat.step3_rlhf_finetuning.inputs import Inputs
-from dschat.utils.data.rows import load_rows
+from dschat.utils.rl.inputs import Inputs
 from dschat.utils.user_code import load_all
 
 MICRO_BATCH = 32
@@ -26,7 +25,7 @@ MICRO_BATCH = 32
 
 def training_rows(config: GRPOConfig) -> datasets.Dataset:
     inputs = Inputs(config)
-    rows, _ = load_rows(config, inputs.encoder(config), None, format=inputs.format)
+    rows, _ = inputs.data(config).rows(config.max_prompt_seq_len)
     return datasets.Dataset.from_list([json.loads(rows[number].asked)["row"] for number in range(len(rows))])
 
 
@@ -34,14 +33,25 @@ def main(run: Path, output: Path) -> None:
     config = GRPOConfig.parse(["--config", str(run / "run.yaml")])
     ours = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     settings = trl.GRPOConfig(
-        output_dir=str(output), report_to=[], save_strategy="no", logging_steps=1, disable_tqdm=True,
-        use_cpu=not torch.cuda.is_available(), bf16=torch.cuda.is_available(), gradient_checkpointing=False,
-        max_steps=len(ours), per_device_train_batch_size=MICRO_BATCH, num_generations=config.samples_per_prompt,
+        output_dir=str(output),
+        report_to=[],
+        save_strategy="no",
+        logging_steps=1,
+        disable_tqdm=True,
+        use_cpu=not torch.cuda.is_available(),
+        bf16=torch.cuda.is_available(),
+        gradient_checkpointing=False,
+        max_steps=len(ours),
+        per_device_train_batch_size=MICRO_BATCH,
+        num_generations=config.samples_per_prompt,
         gradient_accumulation_steps=config.per_device_training_batch_size // MICRO_BATCH,
-        max_completion_length=config.max_answer_seq_len, learning_rate=config.actor_learning_rate,
-        lr_scheduler_type="constant", adam_beta2=config.adam_betas[1], seed=config.seed,
-    )  # fmt: skip
-    rewards = load_all(config.reward_functions, "--reward_function")
+        max_completion_length=config.max_answer_seq_len,
+        learning_rate=config.actor_learning_rate,
+        lr_scheduler_type="constant",
+        adam_beta2=config.adam_betas[1],
+        seed=config.seed,
+    )
+    rewards = load_all(config.reward_function, "--reward_function")
     trainer = trl.GRPOTrainer(config.actor_model_name_or_path, rewards, settings, training_rows(config))
     trainer.train()
     trainer.save_model()

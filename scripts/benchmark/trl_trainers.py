@@ -33,23 +33,36 @@ def trainer_for(
         "processing_class": transformers.AutoTokenizer.from_pretrained(files.model, padding_side="left"),
     }
     common = {
-        "output_dir": str(Path(files.rows).parent / "trl"), "report_to": [], "save_strategy": "no",
-        "disable_tqdm": True, "logging_strategy": "no", "use_cpu": not ON_GPU, "bf16": ON_GPU, "max_steps": updates + 1,
-        "gradient_checkpointing": checkpointing, "gradient_accumulation_steps": workload.sequences // micro_batch,
-    }  # fmt: skip
+        "output_dir": str(Path(files.rows).parent / "trl"),
+        "report_to": [],
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "logging_strategy": "no",
+        "use_cpu": not ON_GPU,
+        "bf16": ON_GPU,
+        "max_steps": updates + 1,
+        "gradient_checkpointing": checkpointing,
+        "gradient_accumulation_steps": workload.sequences // micro_batch,
+    }
     if workload.method == "dpo":
         length = workload.prompt_tokens + workload.answer_tokens
         settings = trl.DPOConfig(**common, per_device_train_batch_size=micro_batch // 2, max_length=length)
         return trl.DPOTrainer(**parts, args=settings)
     with_vllm = {
-        "use_vllm": True, "vllm_enable_sleep_mode": True, "vllm_gpu_memory_utilization": 0.6,
+        "use_vllm": True,
+        "vllm_enable_sleep_mode": True,
+        "vllm_gpu_memory_utilization": 0.6,
         "vllm_max_model_length": workload.prompt_tokens + workload.answer_tokens,
         "vllm_importance_sampling_correction": False,  # which would cost it a further pass
-    }  # fmt: skip
+    }
     settings = trl.GRPOConfig(
-        **common, **with_vllm if vllm else {}, per_device_train_batch_size=micro_batch, beta=0.0,
-        num_generations=workload.answers, max_completion_length=workload.answer_tokens,
-    )  # fmt: skip
+        **common,
+        **with_vllm if vllm else {},
+        per_device_train_batch_size=micro_batch,
+        beta=0.0,
+        num_generations=workload.answers,
+        max_completion_length=workload.answer_tokens,
+    )
     ours = runpy.run_path(files.reward)["reward"]
 
     def reward(completions: list[str], flat: list[bool], **_: Any) -> list[float]:

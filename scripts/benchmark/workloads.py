@@ -57,29 +57,31 @@ class Files:
     prompts: str
 
 
-def prepare(workload: Workload, folder: Path) -> Files:
+def prepare(workload: Workload, folder: Path, with_weights: bool = True) -> Files:
     """One tokenizer serves both models. The actor's weights set how often it stops, for every contender.
 
     Models that `folder` already holds are used again.
     """
-    config, critic = config_of(workload.actor), config_of(workload.critic)
+    config = config_of(workload.actor)
+    critic = config_of(workload.critic)
 
     def set_stop_chance(model: Any) -> None:
         norm = [module for name, module in model.named_modules() if name.endswith(("ln_f", "final_layer_norm"))]
-        final, head = (
-            next(n for n in norm if n not in set(layers_of(model).modules())),
-            model.get_output_embeddings().weight,
-        )
+        final = next(n for n in norm if n not in set(layers_of(model).modules()))
+        head = model.get_output_embeddings().weight
         others = math.log(len(head)) + (head.float().std().item() ** 2 * head.shape[1]) / 2
         chance = workload.stop_chance
         # Feature 0 becomes a constant that only EOS reads.
-        final.weight[0], final.bias[0], head[:, 0], head[EOS] = 0, 1, 0, 0
+        final.weight[0] = 0
+        final.bias[0] = 1
+        head[:, 0] = 0
+        head[EOS] = 0
         head[EOS, 0] = others + math.log(chance / (1 - chance)) if chance else -30
 
     tokens = min(config.vocab_size, critic.vocab_size)
     actor = f"{workload.actor}-stopping" if workload.stop_chance else workload.actor
     return Files(
-        save_actor(folder / actor, config, tokens, edit=set_stop_chance),
+        save_actor(folder / actor, config, tokens, edit=set_stop_chance, with_weights=with_weights),
         save_reward_model(folder / f"{workload.critic}-reward", critic, tokens),
         save_rows(folder / "prompts.jsonl", workload.prompt_lengths),
     )
@@ -93,13 +95,20 @@ def now() -> float:
 
 def device_rates(tiny: bool = False) -> tuple[float, float]:
     """Sustained FLOP/s of large products, and bytes per second of a plain read."""
-    size, products, elements = (8192, 1500, 2**31) if DEVICE.type == "cuda" else (1536, 10, 2**27)
     if tiny:
-        size, products, elements = 64, 2, 2**10
-    matrix, block = (
-        torch.randn(size, size, dtype=DTYPE, device=DEVICE),
-        torch.ones(elements, dtype=DTYPE, device=DEVICE),
-    )
+        size = 64
+        products = 2
+        elements = 2**10
+    elif DEVICE.type == "cuda":
+        size = 8192
+        products = 1500
+        elements = 2**31
+    else:
+        size = 1536
+        products = 10
+        elements = 2**27
+    matrix = torch.randn(size, size, dtype=DTYPE, device=DEVICE)
+    block = torch.ones(elements, dtype=DTYPE, device=DEVICE)
     rates = []
     for work, repeats, amount in ((lambda: matrix @ matrix, products, 2 * size**3), (block.sum, 20, block.nbytes)):
         work()
@@ -122,10 +131,13 @@ def least_work(
     workload: Workload, lengths: list[tuple[int, int]], element_bytes: int = DTYPE.itemsize
 ) -> tuple[dict[str, float], float]:
     """FLOPs by pass with no recomputation, and the bytes that decoding reads, for these prompt and answer lengths."""
-    (layers, head, depth), (critic_layers, _, critic_depth) = _sizes(workload.actor), _sizes(workload.critic)
+    layers, head, depth = _sizes(workload.actor)
+    critic_layers, _, critic_depth = _sizes(workload.critic)
     prompts, answers = zip(*lengths, strict=True)
-    tokens, squares = sum(prompts) + sum(answers), sum((prompt + answer) ** 2 for prompt, answer in lengths)
-    products, attention = 2 * layers * tokens + 2 * head * sum(answers), 2 * depth * squares
+    tokens = sum(prompts) + sum(answers)
+    squares = sum((prompt + answer) ** 2 for prompt, answer in lengths)
+    products = 2 * layers * tokens + 2 * head * sum(answers)
+    attention = 2 * depth * squares
     critic = 2 * critic_layers * tokens + 2 * critic_depth * squares
     adapters = 16 * depth * workload.lora_rank
     flops = {

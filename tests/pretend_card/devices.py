@@ -89,6 +89,11 @@ class WhatPythonSees(TorchFunctionMode):
 class WhatTheCardSees(TorchDispatchMode):
     """Below autograd, so it sees backward passes too."""
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """The card switches dynamo off, so no operation needs a wrapper against it."""
+        return False
+
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():
             name, kwargs = operation._overloadpacket.__name__, kwargs or {}

@@ -4,12 +4,16 @@ import weakref
 from collections import Counter
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from pretend_card.kernels import compute
-from pretend_card.state import card, side_of, storage_of, tensors_in, unseen
+from pretend_card.kernels import PRODUCTS, compute
+from pretend_card.state import SEQUENCES, card, side_of, storage_of, tensors_in, unseen
 
 graphs_by_pool = Counter()
+
+
+def _end_graph(pool):
+    graphs_by_pool[pool] -= 1
+    card.workspaces_freed += 1  # as in torch 2.13, whichever other graphs use it
 
 
 class Address:
@@ -25,9 +29,20 @@ class Address:
         return torch.empty(0, dtype=self.dtype).set_(storage, *self.view)
 
 
+def map_only(kind, function, tree):
+    """As torch's `tree_map_only`, which would take most of a replay's time."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {name: map_only(kind, function, part) for name, part in tree.items()}
+    if type(tree) in SEQUENCES:
+        return type(tree)([map_only(kind, function, part) for part in tree])
+    return tree
+
+
 def addresses(tree):
     """A number on the host is baked into the graph."""
-    return tree_map_only(torch.Tensor, lambda t: Address(t) if side_of(t) == "cuda" else t.clone(), tree)
+    return map_only(torch.Tensor, lambda t: Address(t) if side_of(t) == "cuda" else t.clone(), tree)
 
 
 class Graph:
@@ -38,7 +53,8 @@ class Graph:
         elif not graphs_by_pool[pool]:
             raise RuntimeError("use_count > 0 INTERNAL ASSERT FAILED: a pool ends with the last of its graphs.")
         graphs_by_pool[pool] += 1
-        weakref.finalize(self, graphs_by_pool.subtract, [pool])
+        weakref.finalize(self, _end_graph, pool)
+        self._workspace = None
         self._pool, self._calls, self._overwritten, self._own_memory = pool, [], [], []
         card.capturing = self
         card.counts["captures"] += 1
@@ -59,6 +75,8 @@ class Graph:
             for output, new in zip(outputs, tensors_in(compute(operation, args, kwargs)), strict=True):
                 output.copy_(new)
 
+        if operation._overloadpacket.__name__ in PRODUCTS and self._workspace is None:
+            self._workspace = card.workspaces_freed
         if not operation._schema.is_mutable:
             self._own_memory += map(storage_of, tensors_in(result))
         self.record(launch, args, kwargs, tensors_in(result))
@@ -71,6 +89,8 @@ class Graph:
 
     def replay(self):
         card.counts["replays"] += 1
+        if self._workspace not in (None, card.workspaces_freed):
+            raise RuntimeError("A graph replays with a cuBLAS workspace that the end of another graph has freed.")
         with unseen(), torch.no_grad():
             for launch, arguments in self._calls:
-                launch(*tree_map_only(Address, Address.tensor, arguments))
+                launch(*map_only(Address, Address.tensor, arguments))

@@ -6,19 +6,30 @@ Under TRITON_INTERPRET=1 the Triton kernels are the real ones.
 import importlib
 import itertools
 import os
+from functools import wraps
 
 import torch
 
-from pretend_card.state import card, side_of, tensors_in, unseen
+from pretend_card.state import card, place, side_of, tensors_in, unseen
 
 PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
 flash_library = torch.library.Library("aten", "IMPL")
+
+
+def _grouped_product(operation, args, kwargs):
+    """Blackwell does not write the weight gradient of an empty group."""
+    result = operation(*args, **kwargs)
+    if card.capability[0] == 10 and args[0].ndim == args[1].ndim == 2:
+        result[args[2].diff(prepend=args[2].new_zeros(1)) == 0] = 1e4
+    return result
 
 
 def compute(operation, args, kwargs):
     """16-bit products are summed in fp32, as on a card. Most CPUs are also very slow at them otherwise."""
     if operation is torch.ops.aten.histc.default:  # only a card counts integers
         return operation(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+    if operation._overloadpacket.__name__ == "_grouped_mm":
+        return _grouped_product(operation, args, kwargs)
     if operation._overloadpacket.__name__ not in PRODUCTS or args[0].is_meta:
         return operation(*args, **kwargs)
     matrices, has_out_dtype = tensors_in(args), operation._overloadname == "dtype"
@@ -78,11 +89,30 @@ def flash_backward(by_mixed, query, key, value, *saved, scale, **options):
     return tuple(gradients)
 
 
-def decode_attention(query, key, value, keys, values, position, scale, window=0, splits=None, table=None, sinks=None):
+def _one_launch(stand_in):
+    """A kernel's inner steps are no operations of the card's, and watching each of them would take most of the time.
+
+    They are watched where a graph must record them, and where a tensor from the host must be refused.
+    """
+
+    @wraps(stand_in)
+    def launch(*args, **kwargs):
+        if card.capturing or any(side_of(tensor) != "cuda" for tensor in tensors_in((args, kwargs))):
+            return stand_in(*args, **kwargs)
+        with unseen():
+            result = stand_in(*args, **kwargs)
+        for tensor in tensors_in(result):
+            place(tensor, "cuda")
+        return result
+
+    return launch
+
+
+@_one_launch
+def decode_attention(query, key, value, keys, values, position, scale, window, splits, table, sinks=None):
     assert keys.is_contiguous() and values.is_contiguous() and all(t.stride(2) == 1 for t in (query, key, value))
     card.counts["decode kernel"] += 1
     rows, page_tokens = torch.arange(len(query), device=query.device), keys.shape[2]
-    table = rows[:, None].int() if table is None else table
     assert table.dtype == torch.int32 and (table.stride(1) == 1 or table.shape[1] == 1) and position.is_contiguous()
     own = table[rows, position // page_tokens], slice(None), position % page_tokens
     keys[own], values[own] = key, value
@@ -97,6 +127,7 @@ def decode_attention(query, key, value, keys, values, position, scale, window=0,
     return (scores.softmax(3) @ values * share).flatten(1, 2).to(query.dtype)
 
 
+@_one_launch
 def delta_step(query, key, value, log_decay, rate, states, page, position):
     assert states.is_contiguous() and states.dtype == torch.float32 and position.is_contiguous()
     assert all(t.stride(2) == 1 for t in (query, key, value))
@@ -111,6 +142,7 @@ def delta_step(query, key, value, log_decay, rate, states, page, position):
     return ((state * q).sum(2) * key.shape[2] ** -0.5).to(value.dtype)
 
 
+@_one_launch
 def turn(query, key, cos, sin, direction):
     card.counts["rotary kernel"] += 1
     half = cos.shape[1] // 2
@@ -121,6 +153,39 @@ def turn(query, key, cos, sin, direction):
         return torch.cat([x * cos - y * sin, y * cos + x * sin, rest], 2).to(heads.dtype).contiguous()
 
     return turned(query), turned(key)
+
+
+def _rounded_at_random(exact, numbers, key, is_mirrored, dtype):
+    """In int64 and fp64, and by the neighbours' own bits, so that it shares no arithmetic with the plain twin."""
+
+    def wrapped(wide):
+        return wide.int().long()
+
+    mixed = wrapped(wrapped(numbers) * -1640531535) ^ key
+    mixed = wrapped((mixed ^ (mixed >> 16)) * 2146121005)
+    mixed = wrapped((mixed ^ (mixed >> 15)) * -2073254261)
+    noise = ((mixed >> 9).double() + 2**22 + 0.5) / 2**23
+    nearest = exact.to(dtype)
+    other = nearest.nextafter(torch.where(nearest > exact, -torch.inf, torch.inf).to(dtype))
+    below, above = torch.minimum(nearest, other), torch.maximum(nearest, other)
+    share = (exact.double() - below) / (above.double() - below)
+    return torch.where(share > (1 - noise if is_mirrored else noise), above, below)
+
+
+@_one_launch
+def add_update(weight, left, right, scale, key, start, sign):
+    card.counts["merge kernel"] += 1
+    exact = (left.double() @ right.double()).float() * (sign * scale) + weight
+    places = torch.arange(start, start + weight.numel(), device=weight.device).view(weight.shape)
+    return _rounded_at_random(exact, places, key, sign < 0, weight.dtype)
+
+
+@_one_launch
+def add_small(large, small):
+    assert large.is_contiguous() and small.is_contiguous() and (large.shape, large.dtype) == (small.shape, small.dtype)
+    card.counts["sum kernel"] += 1
+    exact = large.float() + small
+    return _rounded_at_random(exact, exact.view(torch.int32).long(), 0, False, large.dtype)
 
 
 def _interpret_as_launches():
@@ -148,3 +213,5 @@ def install():
     importlib.import_module("dschat.utils.model.kernels.decode_kernel").decode_attention = decode_attention
     importlib.import_module("dschat.utils.model.kernels.rotary_kernel").turn = turn
     importlib.import_module("dschat.utils.model.kernels.delta_kernel").delta_step = delta_step
+    rounding_kernel = importlib.import_module("dschat.utils.model.kernels.rounding_kernel")
+    rounding_kernel.add_update, rounding_kernel.add_small = add_update, add_small

@@ -6,13 +6,14 @@ import weakref
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
 SEQUENCES = (list, tuple)
+CONTAINERS = (*SEQUENCES, dict)
+PLAIN = {int, float, bool, type(None), torch.dtype}
 storage_of = torch._C.TensorBase.untyped_storage
 real_device = torch._C.TensorBase.device.__get__
 
@@ -24,6 +25,9 @@ class Card:
     limit: float = 80 * 2**30
     used: int = 0
     peak: int = 0
+    capability: tuple = (9, 0)
+    held_by_nccl: int = 0  # bytes outside torch's allocator, beyond what any job takes
+    workspaces_freed: int = 0  # times that cuBLAS has lost its workspace on the stream that captures
     pinned: int = 0  # bytes that torch's host allocator has taken, which it never gives back
     idle_pinned_blocks: Counter = field(default_factory=Counter)  # by size
     capturing: object = None  # the graph
@@ -43,11 +47,15 @@ def unseen():
 
 
 def tensors_in(tree):
-    if isinstance(tree, torch.Tensor):
-        return [tree]
+    """Every operation calls this, so it makes no call for a leaf."""
     found = []
-    for part in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, SEQUENCES) else ():
-        found += tensors_in(part)
+    for part in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, SEQUENCES) else [tree]:
+        if type(part) in PLAIN:
+            continue
+        if isinstance(part, torch.Tensor):
+            found.append(part)
+        elif isinstance(part, CONTAINERS) and part:
+            found += tensors_in(part)
     return found
 
 
@@ -94,6 +102,6 @@ def sync(cause):
     if card.capturing or card.forbids_syncs:
         raise RuntimeError(f"The host waits for the card ({cause}) under graph capture or sync debug mode.")
     frame = sys._getframe()
-    while frame.f_back and {"torch", "pretend_card"} & set(Path(frame.f_code.co_filename).parts):
+    while frame.f_back and {"torch", "pretend_card"} & set(frame.f_code.co_filename.split(os.sep)):
         frame = frame.f_back
-    card.syncs[f"{'/'.join(Path(frame.f_code.co_filename).parts[-2:])}:{frame.f_lineno} {cause}"] += 1
+    card.syncs[f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-2:])}:{frame.f_lineno} {cause}"] += 1

@@ -1,1 +1,1 @@
-"""Names that earlier releases and DeepSpeed-Chat offered, as thin wrappers. No other part of dschat uses them."""
+"""DeepSpeed-Chat's Python names, on dschat's primitives. No command or recipe uses them."""

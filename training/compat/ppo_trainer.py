@@ -1,72 +1,101 @@
-"""DeepSpeed-Chat's Python API, for loops of your own. It runs the same rollout and update as main.py."""
+"""DeepSpeed-Chat's trainer, for its scripts. It runs the same rollout and update as main.py, on padded batches."""
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dschat.compat.edited_update import EditedBatch, whiten
-from dschat.compat.experience import Sample as PlainSample
-from dschat.compat.experience import answer_lengths
-from dschat.compat.learner import Learner, Sample, roll_out
-from dschat.compat.padded import answered_rows, from_padded, to_padded, without_padding
+from dschat.compat.edited_update import EditedBatch, EditedObjective, whiten
+from dschat.compat.padded import answered_rows, from_padded, to_padded, without_right_padding
 from dschat.compat.padded_maths import PaddedMaths, changed_methods
 from dschat.compat.rlhf_engine import DeepSpeedRLHFEngine
+from dschat.step3_rlhf_finetuning.advantages import GAE, make_estimator
 from dschat.step3_rlhf_finetuning.flags import RLHFConfig
-from dschat.step3_rlhf_finetuning.logs import print_answers
+from dschat.step3_rlhf_finetuning.losses import text_losses
+from dschat.step3_rlhf_finetuning.main import learn
+from dschat.step3_rlhf_finetuning.objective import Objective
+from dschat.step3_rlhf_finetuning.scorers import make_scorers, shaped
 from dschat.utils import log
-from dschat.utils.config import DEFAULT_SCORE_CLIP
 from dschat.utils.data.tokenizing import Encoded
 from dschat.utils.errors import UserError
+from dschat.utils.flags.shared import DEFAULT_SCORE_CLIP
 from dschat.utils.job import ranks
 from dschat.utils.model.files.tokenizer import decode, decode_answer, padding_id
+from dschat.utils.rl.reporting.logs import print_answers
+from dschat.utils.rl.reporting.metrics import update_metrics
+from dschat.utils.rl.rewards.functions import RewardFunctions
+from dschat.utils.rl.rewards.scoring import run_scorers
+from dschat.utils.rl.rewards.sources import RewardSources
+from dschat.utils.rl.rollouts import roll_out
+from dschat.utils.rl.samples import Experience, Sample, in_groups
+from dschat.utils.rl.schedule import Schedule
+from dschat.utils.rl.state import LearningState
+from dschat.utils.rollout.sampling import through_first_stop
 
 ATTRIBUTES = ("kl_ctl", "clip_reward_value", "cliprange", "cliprange_value", "gamma", "lam", "max_answer_seq_len")
 
 
-def _of_all_ranks(own: list[Any]) -> tuple[list[Any], slice]:
-    """Everyone's items, and where this rank's stand among them."""
-    by_rank = ranks.gather(own)
-    start = sum(map(len, by_rank[: ranks.rank()]))
-    return [item for part in by_rank for item in part], slice(start, start + len(own))
+def _of_all_ranks(items: list[Any]) -> tuple[list[Any], slice]:
+    """Every rank's items, and where this rank's stand among them."""
+    by_rank = ranks.gather(items)
+    start = sum(len(share) for share in by_rank[: ranks.rank()])
+    return [item for share in by_rank for item in share], slice(start, start + len(items))
 
 
 class DeepSpeedPPOTrainer(PaddedMaths):
     """Every rank calls the same methods in the same order, each with its own batch.
 
-    A subclass may set the attributes and override the methods of `PaddedMaths`, and `_generate_sequence`.
+    A subclass may set the `ATTRIBUTES`, and override `_generate_sequence` and the methods of `PaddedMaths`.
     """
 
     max_answer_seq_len: int
 
     def __init__(self, rlhf_engine: DeepSpeedRLHFEngine, args: Any) -> None:
-        self.rlhf_engine, self.args, self.tokenizer = rlhf_engine, args, rlhf_engine.tokenizer
-        names = "actor_model_name_or_path", "critic_model_name_or_path"
-        self.config = RLHFConfig.from_args(args, **{name: getattr(rlhf_engine.config, name) for name in names})
-        self.actor_model, self.critic_model = rlhf_engine.actor, rlhf_engine.critic
-        self.ref_model, self.reward_model = rlhf_engine.ref, rlhf_engine.reward
-        self.learner = Learner(rlhf_engine, self.config)
+        self.rlhf_engine = rlhf_engine
+        self.args = args
+        self.tokenizer = rlhf_engine.tokenizer
+        self.actor_model = rlhf_engine.actor
+        self.critic_model = rlhf_engine.critic
+        self.ref_model = rlhf_engine.ref
+        self.reward_model = rlhf_engine.reward
+        self.config = config = RLHFConfig.from_args(
+            args,
+            actor_model_name_or_path=rlhf_engine.config.actor_model_name_or_path,
+            critic_model_name_or_path=rlhf_engine.config.critic_model_name_or_path,
+        )
+        self.z3_enabled = config.actor_zero_stage == 3
+        self.end_of_conversation_token_id = self.tokenizer.eos_token_id
         self.metrics: dict[str, Any] = {}  # of the last update
         self.generate_time = 0.0
-        self._prompts_seen = 0
-        self._batches: list[list[Sample]] = []
-        self._blocks: list[list[int]] = []
-        self._unsup_coef = self.config.unsup_coef
-        self._edited: list[EditedBatch] = []
-        self._masks: dict[tuple[int, ...], Tensor] = {}  # of this batch's padded prompts
-        self._lengths: dict[tuple[int, ...], int] = {}  # of the answers that we sampled, by row
-        self._width = 0  # of the prompts
 
-        config = self.config
-        self.z3_enabled, self.end_of_conversation_token_id = config.actor_zero_stage == 3, self.tokenizer.eos_token_id
-        clip = config.clip_reward_value or (math.inf if config.reward_function else DEFAULT_SCORE_CLIP)
-        self._followed = {name: getattr(config, name) for name in ATTRIBUTES}
-        self._followed |= {"lam": self.learner.lam, "clip_reward_value": clip}
+        self._models = models = rlhf_engine.models
+        self._state = LearningState(config)
+        self._estimator = make_estimator(config, models, self._state)  # its config follows the attributes
+        schedule = Schedule(replace(config, max_steps=max(1, int(rlhf_engine.num_total_iters))), 1, ranks.count())
+        sources = RewardSources.of(models, RewardFunctions.of(config), self._state, schedule)
+        self._scorers = make_scorers(sources, models, config)
+        self._prompts_seen = 0
+
+        # Queued for the next update:
+        self._batches: list[list[Experience]] = []
+        self._edited: list[EditedBatch] = []
+        self._text_blocks: list[list[int]] = []
+        self._unsup_coef = config.unsup_coef
+
+        # What the padded tensors do not say:
+        self._width = 0  # of the present batch's prompts
+        self._masks: dict[tuple[int, ...], Tensor] = {}  # of those prompts
+        self._lengths: dict[tuple[int, ...], int] = {}  # of the answers that we sampled for them, by row
+        self._sampler_logprobs: dict[tuple[int, ...], np.ndarray | None] = {}  # of the present round, by its tokens
+        self._has_trained = False  # on that round
+
+        self._followed = self._first_attributes()
         for name, value in self._followed.items():
             if not hasattr(self, name):  # a subclass may have set it already
                 setattr(self, name, value)
@@ -76,21 +105,37 @@ class DeepSpeedPPOTrainer(PaddedMaths):
                 "only together with --unsupervised_dataset_config_name."
             )
 
+    def _first_attributes(self) -> dict[str, Any]:
+        config = self.config
+        attributes = {name: getattr(config, name) for name in ATTRIBUTES}
+        attributes["lam"] = GAE(config, self._models, self._state).lam
+        if not config.clip_reward_value:
+            attributes["clip_reward_value"] = math.inf if config.reward_function else DEFAULT_SCORE_CLIP
+        return attributes
+
+    def _score_limits(self) -> tuple[float, float]:
+        """Until somebody sets the clip, it lies around the reward model's usual scores."""
+        if self._estimator.config.clip_reward_value or self.config.reward_function:
+            return super()._score_limits()
+        return self._state.clipped(-math.inf), self._state.clipped(math.inf)
+
     def _follow_attributes(self) -> None:
-        """Passes on those that have changed."""
-        learner, engine = self.learner, self.rlhf_engine
+        """Passes on the attributes that have changed."""
         changed = {name: getattr(self, name) for name in ATTRIBUTES if getattr(self, name) != self._followed[name]}
         self._followed |= changed
+        if "kl_ctl" in changed:
+            self._state.kl_ctl = float(changed.pop("kl_ctl"))
+            if self._state.kl_ctl and not self._models.reference:
+                raise UserError(
+                    "The trainer's kl_ctl needs a reference model, and with args.kl_ctl at 0 there is none."
+                )
+        if "max_answer_seq_len" in changed:
+            self._models.sampling = replace(self._models.sampling, max_tokens=int(changed.pop("max_answer_seq_len")))
         if "clip_reward_value" in changed:
             changed["clip_reward_value"] = changed["clip_reward_value"] or math.inf
-        changed = {name: float(value) for name, value in changed.items()}
-        if changed.get("kl_ctl") and not engine.ref:
-            raise UserError("The trainer's kl_ctl needs a reference model, and with args.kl_ctl at 0 there is none.")
-        if length := int(changed.pop("max_answer_seq_len", 0)):
-            engine.sampling = replace(engine.sampling, max_tokens=length)
-        learner.kl_ctl, learner.lam = changed.pop("kl_ctl", learner.kl_ctl), changed.pop("lam", learner.lam)
         if changed:
-            learner.config = learner.rewards.config = replace(learner.config, **changed)
+            numbers: dict[str, Any] = {name: float(value) for name, value in changed.items()}
+            self._estimator.config = replace(self._estimator.config, **numbers)
 
     def _note_prompts(self, prompts: Tensor, mask: Tensor) -> None:
         self._masks |= {tuple(row): kept for row, kept in zip(prompts.tolist(), mask.cpu().bool(), strict=True)}
@@ -99,107 +144,152 @@ class DeepSpeedPPOTrainer(PaddedMaths):
     def _generate_sequence(self, prompts: Tensor, mask: Tensor, step: int) -> Tensor:
         """Prompts and answers, padded, with `--samples_per_prompt` adjacent rows for each prompt."""
         self._follow_attributes()
-        engine, repeats, pad_id = self.rlhf_engine, self.config.samples_per_prompt, padding_id(self.tokenizer)
-        own = [row[kept].tolist() for row, kept in zip(prompts.cpu(), mask.cpu().bool(), strict=True)]
-        if not all(own):
+        models = self._models
+        group_size = self.config.samples_per_prompt
+        pad_id = padding_id(self.tokenizer)
+        unpadded = [row[kept].tolist() for row, kept in zip(prompts.cpu(), mask.cpu().bool(), strict=True)]
+        if not all(unpadded):
             raise ValueError("A prompt is empty under its mask.")
-        for spec in engine.specs.values():
+        longest = max(len(prompt) for prompt in unpadded) + models.sampling.max_tokens
+        for spec in models.specs.values():
             if spec.tuning:
-                longest = max(map(len, own)) + engine.sampling.max_tokens
                 spec.check_length(longest, "The longest prompt plus --max_answer_seq_len")
-        everyones, place = _of_all_ranks([Encoded(ids) for ids in own])
-        indexed = list(enumerate(everyones, self._prompts_seen))
-        self._prompts_seen += len(indexed)
-        samples = roll_out(engine, indexed, repeats, self.learner.clock)[place.start * repeats : place.stop * repeats]
-        rows = answered_rows(samples, prompts.repeat_interleave(repeats, 0), pad_id)
+
+        all_prompts, share = _of_all_ranks([Encoded(ids) for ids in unpadded])
+        numbered = list(enumerate(all_prompts, self._prompts_seen))
+        self._prompts_seen += len(numbered)
+        samples = roll_out(models, numbered, group_size)[share.start * group_size : share.stop * group_size]
+        rows = answered_rows(samples, prompts.repeat_interleave(group_size, 0), pad_id)
         self._note_prompts(prompts, mask)
         for row, sample in zip(rows.tolist(), samples, strict=True):
-            self._lengths[tuple(without_padding(row, pad_id))] = len(sample.answer)
+            self._lengths[tuple(without_right_padding(row, pad_id))] = len(sample.answer)
+            self._sampler_logprobs[tuple(sample.tokens)] = sample.sampler_logprobs
         return rows
 
     def _read_row(self, row: list[int]) -> tuple[Tensor, Sample]:
         """A prompt's mask and its sample. Only where a subclass has made the row must its lengths be told from ids."""
-        pad_id, stop_ids = padding_id(self.tokenizer), self.rlhf_engine.sampling.stop_ids
-        asked, rest = torch.tensor(row[: self._width]), row[self._width :]
-        mask = self._masks.get(tuple(row[: self._width]), (asked != pad_id).cumsum(0) > 0)
-        through_stop = next((at + 1 for at, token in enumerate(rest) if token in stop_ids), None)
-        length = self._lengths.get(tuple(without_padding(row, pad_id))) or through_stop
-        prompt, answer = asked[mask].tolist(), rest[:length] if length else without_padding(rest, pad_id)
-        text = decode_answer(self.tokenizer, prompt, [token for token in answer if token not in stop_ids])
-        stopped = bool(answer) and self._has_stopped(prompt, answer)
-        return mask, PlainSample(prompt, answer, stopped, prompt_text=decode(self.tokenizer, prompt), answer_text=text)
+        pad_id = padding_id(self.tokenizer)
+        stop_ids = self._models.sampling.stop_ids
+        padded_prompt = torch.tensor(row[: self._width])
+        rest = row[self._width :]
+        mask = self._masks.get(tuple(row[: self._width]), (padded_prompt != pad_id).cumsum(0) > 0)
+        length = self._lengths.get(tuple(without_right_padding(row, pad_id))) or through_first_stop(rest, stop_ids)
+        prompt = padded_prompt[mask].tolist()
+        answer = rest[:length] if length else without_right_padding(rest, pad_id)
+        return mask, Sample(
+            tokens=prompt + answer,
+            action_positions=range(len(prompt), len(prompt) + len(answer)),
+            stopped=bool(answer) and self._has_stopped(prompt, answer),
+            prompt_text=decode(self.tokenizer, prompt),
+            answer_text=decode_answer(self.tokenizer, prompt, [token for token in answer if token not in stop_ids]),
+        )
 
     def _has_stopped(self, prompt: list[int], answer: list[int]) -> bool:
-        sampling = self.rlhf_engine.sampling
+        sampling = self._models.sampling
         return answer[-1] in sampling.stop_ids or bool(sampling.find_stop and sampling.find_stop(prompt, answer))
 
     def generate_experience(self, prompts: Tensor, mask: Tensor, step: int) -> dict[str, Tensor]:
         """Answers padded prompts. The result has a row for each that `_generate_sequence` gives with an answer."""
         self._follow_attributes()
-        config, learner, started = self.config, self.learner, time.perf_counter()
-        learner.clock.seconds.clear()
-        self._masks, self._lengths = {}, {}
+        config = self.config
+        started = time.perf_counter()
+        self._masks = {}
+        self._lengths = {}
+        if self._has_trained:
+            self._sampler_logprobs = {}
+            self._has_trained = False
         self._note_prompts(prompts, mask)
         with torch.no_grad():
             rows = self._generate_sequence(prompts, mask, step)
         self.generate_time = ranks.seconds_since(started)
-        read = [] if rows is None else [(row, *self._read_row(row)) for row in rows.tolist()]
-        read = [(row[: self._width], mask, sample) for row, mask, sample in read if sample.answer]
-        self._require_equal_batches(len(read), len(prompts) * config.samples_per_prompt)
-        samples, place = _of_all_ranks([sample for _, _, sample in read])
-        learner.score(samples)
-        learner.calibrate_value_head(samples)
-        learner.remember_old(samples)
+
+        kept_prompts = []
+        masks = []
+        answered = []
+        for row in [] if rows is None else rows.tolist():
+            prompt_mask, sample = self._read_row(row)
+            if sample.answer:
+                kept_prompts.append(row[: self._width])
+                masks.append(prompt_mask)
+                answered.append(sample)
+        self._require_equal_batches(len(answered), len(prompts) * config.samples_per_prompt)
+        all_answered, share = _of_all_ranks(answered)
+        samples = self._scored(all_answered)
         if config.print_answers and step % config.print_answers_interval == 0:
             print_answers(samples, step)
-        asked, masks = prompts.new_tensor([row for row, _, _ in read]), torch.stack([mask for _, mask, _ in read])
-        return to_padded(samples[place], asked, masks, padding_id(self.tokenizer))
+        return to_padded(
+            samples[share], prompts.new_tensor(kept_prompts), torch.stack(masks), padding_id(self.tokenizer)
+        )
+
+    def _scored(self, answered: Sequence[Sample]) -> list[Experience]:
+        samples = [
+            shaped(sample, self._estimator.config) for sample in run_scorers(answered, self._scorers, self._models)
+        ]
+        if not all(sample.is_scored for sample in samples):
+            raise UserError("--reward_function returned None. Only main.py can leave an answer without a score.")
+        if isinstance(self._estimator, GAE):
+            self._estimator.calibrate_value_head(samples)
+        return self._models.with_old_policy(samples, samples)
 
     def _require_equal_batches(self, kept: int, sampled: int) -> None:
         """Ranks that call `train_rlhf` unequally often would wait for each other for ever."""
-        counts, size = ranks.gather((kept, sampled)), self.config.per_device_training_batch_size
-        rows = [own for own, _ in counts]
-        is_thinned = any(own != before for own, before in counts)
-        if is_thinned and (not all(rows) or len({math.ceil(own / size) for own in rows}) > 1):
+        size = self.config.per_device_training_batch_size
+        kept_by_rank, sampled_by_rank = zip(*ranks.gather((kept, sampled)), strict=True)
+        batch_counts = {math.ceil(rows / size) for rows in kept_by_rank}
+        if kept_by_rank != sampled_by_rank and (0 in batch_counts or len(batch_counts) > 1):
             raise UserError(
-                f"_generate_sequence left the ranks {rows} answers, but each needs the same number of training "
-                f"batches of up to {size}, and at least one. Give unwanted answers a low reward instead."
+                f"_generate_sequence left the ranks {list(kept_by_rank)} answers, but each needs the same number of "
+                f"training batches of up to {size}, and at least one. Give unwanted answers a low reward instead."
             )
+
+    def _read_experience(self, inputs: Mapping[str, Tensor]) -> list[Experience]:
+        """This rank's samples, with the rewards that follow from their scores, which the script may have edited."""
+        if self._models.teacher and "teacher_logprobs" not in inputs:
+            raise UserError("The experience lacks teacher_logprobs, which generate_experience has put into it.")
+        samples = []
+        for sample in from_padded(inputs, self._has_stopped):
+            # The two parts of a score cannot be told apart here, and a function's part is not clipped by default.
+            clipped = sample.score if self.config.reward_function else self._state.clipped(sample.score)
+            sampler_logprobs = self._sampler_logprobs.get(tuple(sample.tokens))
+            if sampler_logprobs is not None and len(sampler_logprobs) != len(sample.answer):
+                sampler_logprobs = None
+            samples.append(
+                shaped(replace(sample, reward=clipped, sampler_logprobs=sampler_logprobs), self._estimator.config)
+            )
+        if not self._models.critic:
+            in_groups(samples, self.config.samples_per_prompt)  # which refuses a part of a group
+        return samples
 
     def train_rlhf(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Queues a batch, and updates every `--gradient_accumulation_steps` calls. Returns actor and critic loss."""
         self._follow_attributes()
-        batch, place = _of_all_ranks(from_padded(inputs, self._has_stopped))
-        if self.config.advantage_estimator != "gae" and len(inputs["rewards"]) % self.config.samples_per_prompt:
-            raise ValueError("Under RLOO and GRPO, a batch must hold all the answers to each of its prompts.")
-        for sample in batch:
-            # The two parts of a score cannot be told apart here, and a function's part is not clipped by default.
-            self.learner.rewards.finish(sample, by_model=0.0 if self.config.reward_function else sample.score)
-        if self._edited if self._batches else changed_methods(self):  # all the batches of an update go one way
-            self._edited.append(EditedBatch(self, self.learner, inputs, batch, place))
+        self._has_trained = True
+        samples, share = _of_all_ranks(self._read_experience(inputs))
+        is_edited = self._edited if self._batches else changed_methods(self)  # all the batches of an update go one way
+        if is_edited:
+            self._edited.append(EditedBatch(self, self._estimator, inputs, samples, share))
+            samples = self._edited[-1].samples
         else:
-            self.learner.compare_answers(batch)
-        self._batches.append(batch)
+            samples = self._estimator.estimate(samples, outliving=range(len(samples)))
+        self._batches.append(samples)
         if self._is_due() and not self._waits_for_text():
             self.flush()
-            losses = [self.metrics["actor_loss"], self.metrics["critic_loss"] or 0.0]
+            means = self.metrics
         else:
-            losses = self._current_losses(batch)
-        return torch.tensor(losses[0], device=ranks.device()), torch.tensor(losses[1], device=ranks.device())
+            means = self._present_losses(samples)
+        device = ranks.device()
+        return torch.tensor(means["actor_loss"], device=device), torch.tensor(
+            means.get("critic_loss") or 0.0, device=device
+        )
 
-    def _current_losses(self, batch: list[Sample]) -> list[float]:
+    def _present_losses(self, samples: list[Experience]) -> dict[str, Any]:
+        """The losses of the batch that was queued last."""
         if self._edited:
-            given, names = [self.learner.given_losses[sample] for sample in batch], ("actor_loss", "critic_loss")
-            values = [[losses[name].value if name in losses else 0.0 for name in names] for losses in given]
-            return np.average(values, 0, answer_lengths(batch)).tolist()
-
-        def sums(samples: list[Sample]) -> list[list[float]]:
-            losses = self.learner.losses(samples)
-            per_token = torch.stack([losses["actor_loss"], losses["critic_loss"]], 1)
-            return [part.sum(0).tolist() for part in per_token.split(answer_lengths(samples))]
-
-        per_answer = self.learner.without_gradients("loss pass", batch, self.learner.trained, sums)
-        return (torch.tensor(per_answer).sum(0) / sum(answer_lengths(batch))).tolist()
+            lengths = [len(sample.answer) for sample in samples]
+            losses = self._edited[-1].losses
+            return {name: float(np.average([loss.value for loss in losses[name]], weights=lengths)) for name in losses}
+        data = [self._models.datum([sample]) for sample in samples]
+        return self._models.trainer.evaluate(data, Objective(self._estimator).losses, with_entropy=True)
 
     def _is_due(self) -> bool:
         return len(self._batches) >= self.config.gradient_accumulation_steps
@@ -209,21 +299,36 @@ class DeepSpeedPPOTrainer(PaddedMaths):
 
     def flush(self) -> None:
         """Applies whatever is queued as an update, even a short one."""
-        if self._batches:
-            batches, blocks, self._batches, self._blocks = self._batches, self._blocks, [], []
-            if self._edited and self.config.whiten_advantages:
-                whiten(self._edited)
-            outcome, self.metrics = self.learner.update(batches, blocks=blocks, unsup_coef=self._unsup_coef)
-            self._edited, self.learner.given_losses = [], {}
-            if self.config.target_kl:
-                self.kl_ctl = self._followed["kl_ctl"] = self.learner.kl_ctl
-            self.metrics["skipped"] = outcome != "applied"
-            if self.metrics["skipped"]:
-                log.say(f"The update was skipped on all ranks: {outcome}.")
+        if not self._batches:
+            return
+        batches = self._batches
+        edited = self._edited
+        text_blocks = self._text_blocks
+        self._batches = []
+        self._edited = []
+        self._text_blocks = []
+
+        estimator = self._estimator
+        if estimator.config.unsup_coef != self._unsup_coef:
+            estimator.config = replace(estimator.config, unsup_coef=self._unsup_coef)
+        if edited and self.config.whiten_advantages:
+            whiten(edited)
+        objective = EditedObjective.of(estimator, edited) if edited else Objective.for_update(estimator, batches)
+        kl_ctl = self._state.kl_ctl
+        means, step = learn(objective, batches, text_blocks)
+
+        samples = [sample for batch in batches for sample in batch]
+        self.metrics = update_metrics(samples, means, step, self._models, self._state)
+        self.metrics |= {"kl_ctl": kl_ctl, "skipped": step.outcome != "applied"}
+        if self.config.target_kl:
+            self.kl_ctl = self._followed["kl_ctl"] = self._state.kl_ctl
+        if self.metrics["skipped"]:
+            log.say(f"The update was skipped on all ranks: {step.outcome}.")
 
     def get_overflow(self) -> tuple[bool, bool]:
         """Whether the actor and the critic skipped the last update, which they do together."""
-        return (self.metrics.get("skipped", False),) * 2
+        skipped = self.metrics.get("skipped", False)
+        return skipped, skipped
 
     def train(self) -> None:
         """Each pass sets its own mode, so this and `eval` exist only for loops that call them."""
@@ -235,23 +340,18 @@ class DeepSpeedPPOTrainerUnsupervised(DeepSpeedPPOTrainer):
     """With `--unsupervised_dataset_name`, an update waits for the `train_unsupervised` call after its last batch."""
 
     def _waits_for_text(self) -> bool:
-        return (
-            bool(self.config.unsupervised_dataset_name)
-            and len(self._batches) == self.config.gradient_accumulation_steps
-        )
+        is_last_batch = len(self._batches) == self.config.gradient_accumulation_steps
+        return is_last_batch and bool(self.config.unsupervised_dataset_name)
 
     def train_unsupervised(self, inputs: Mapping[str, Tensor], unsup_coef: float) -> Tensor:
         """Queues `input_ids`, less what `attention_mask` hides, for the current update. Returns their mean loss."""
         ids = inputs["input_ids"].cpu()
         mask = inputs.get("attention_mask", torch.ones_like(ids)).cpu().bool()
         blocks = ranks.concatenate([row[kept].tolist() for row, kept in zip(ids, mask, strict=True) if kept.sum() > 1])
-
-        def sums(batch: list[list[int]]) -> list[float]:
-            return [float(part.sum()) for part in self.learner.text_losses(batch).split([len(b) - 1 for b in batch])]
-
-        total = sum(self.learner.without_gradients("loss pass", blocks, [self.rlhf_engine.actor], sums))
-        self._blocks += blocks
-        self._unsup_coef = unsup_coef
+        data = [self._models.text_datum(block) for block in blocks]
+        means = self._models.trainer.evaluate(data, partial(text_losses, config=self.config), with_critic=False)
+        self._text_blocks += blocks
+        self._unsup_coef = float(unsup_coef)
         if self._is_due():
             self.flush()
-        return torch.tensor(total / sum(len(block) - 1 for block in blocks), device=ranks.device())
+        return torch.tensor(means["unsupervised_loss"], device=ranks.device())

@@ -1,8 +1,9 @@
 """Direct preference optimization: raise the chosen answer and lower the rejected one, relative to the start."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 if __name__ == "__main__":  # run as part of this checkout, installed or not
@@ -11,22 +12,26 @@ if __name__ == "__main__":  # run as part of this checkout, installed or not
 
     run_script(__file__)
 
-import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from dschat.utils.config import SupervisedConfig
-from dschat.utils.data.tokenizing import Encoded, Purpose
-from dschat.utils.engine.frozen import Frozen
-from dschat.utils.engine.passes import run_without_gradients
-from dschat.utils.engine.trained import Trained
-from dschat.utils.flags import Topic, flag
-from dschat.utils.job import ranks
-from dschat.utils.packing import Pack, on_device, sum_by_sequence
-from dschat.utils.runtime.run import started
-from dschat.utils.runtime.supervised import SupervisedRecipe
-
-PREDICTED_PAIRS = Purpose("dpo", step=2, answers=2, predicts=True, skips_others=True)
+from dschat.api import (
+    Batch,
+    Datum,
+    Encoded,
+    HeldOutLoss,
+    Loss,
+    Recipe,
+    SupervisedConfig,
+    SupervisedInputs,
+    SupervisedRun,
+    Topic,
+    Trainer,
+    flag,
+    flag_of,
+    purposes,
+    started,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +39,14 @@ class DPOConfig(SupervisedConfig):
     """Fine-tunes a language model directly on pairs of a chosen and a rejected answer."""
 
     command = "dpo"
+    rates = {"": (1e-6, 1e-5)}
+
+    dropout: float | None = flag_of(SupervisedConfig, "dropout", 0.0)  # or the model would differ from its reference
 
     _loss = Topic.LOSS
-    beta: float = flag(0.1, "Higher keeps the model closer to its start.", above=0)
+    beta: float = flag(
+        0.1, "Scales the log-ratios to the reference; higher keeps the model closer to its start.", above=0
+    )
     label_smoothing: float = flag(
         0.0, "Share of the pairs that are taken to be the wrong way round.", at_least=0, at_most=1
     )
@@ -48,60 +58,56 @@ class DPOConfig(SupervisedConfig):
     num_padding_at_beginning: int = flag(1, "lengths mark the end of each text.", no_effect=True)
 
 
+def read_inputs(config: DPOConfig) -> SupervisedInputs:
+    return SupervisedInputs(config, purposes.PREDICTED_PAIRS, with_reference=True)
+
+
+def to_data(trainer: Trainer, rows: Sequence[Encoded]) -> list[Datum]:
+    """Each pair with the reference's log-probs. The assistant's tokens count, from the first difference on."""
+    assert trainer.reference
+    pairs = [
+        Datum([row.tokens, row.rejected], [row.loss_positions(), row.loss_positions(rejected=True)]) for row in rows
+    ]
+    predictions = trainer.reference.forward(pairs, "reference pass")
+    return [
+        replace(pair, arrays={"ref_logprobs": prediction.logprobs})
+        for pair, prediction in zip(pairs, predictions, strict=True)
+    ]
+
+
 def dpo_loss(chosen_rewards: Tensor, rejected_rewards: Tensor, label_smoothing: float) -> Tensor:
-    """Per pair. An answer's reward is beta times its summed log-ratio to the reference."""
+    """The loss of each pair. An answer's reward is beta times its summed log-ratio to the reference."""
     margin = chosen_rewards - rejected_rewards
     return -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
 
 
-def summed_logprobs(model: Trained | Frozen, rows: Sequence[Encoded]) -> Tensor:
-    """[pairs, 2], over the assistant's tokens from the first difference on."""
-    texts = [tokens for row in rows for tokens in (row.tokens, row.rejected)]
-    pack = Pack.of(texts, [row.counted(rejected) - 1 for row in rows for rejected in (False, True)], ranks.device())
-    return sum_by_sequence(model(pack).logprobs, pack.counts).view(-1, 2)
+def compute_losses(batch: Batch, config: DPOConfig) -> dict[str, Loss]:
+    """Each loss and metric is logged and evaluated under its name, and the model trains on the sum of the losses."""
+    log_ratios = batch.sums(batch.logprobs) - batch.sums(batch.array("ref_logprobs"))
+    chosen, rejected = (config.beta * log_ratios).view(-1, 2).unbind(1)
+    metrics = {"chosen_score": chosen, "rejected_score": rejected, "acc": chosen > rejected}
+    return {"loss": Loss(dpo_loss(chosen, rejected, config.label_smoothing), per="datum", metrics=metrics)}
 
 
-class DPO(SupervisedRecipe):
-    purpose, job, uses_reference = PREDICTED_PAIRS, "step2_model", True
-    config: DPOConfig
-
-    def annotate(self, rows: list[Encoded]) -> list[tuple[Encoded, list[float]]]:
-        def work(batch: list[Encoded]) -> list[list[float]]:
-            return summed_logprobs(self.reference, batch).tolist()
-
-        lengths, texts = list(map(len, rows)), [row.texts for row in rows]
-        sums = run_without_gradients("reference pass", rows, lengths, self.chunks, [self.reference], work, texts)
-        return list(zip(rows, sums, strict=True))
-
-    def measure(self, rows: Sequence[tuple[Encoded, list[float]]]) -> dict[str, Tensor]:
-        pairs, reference = zip(*rows, strict=True)
-        log_ratios = summed_logprobs(self.model, pairs) - on_device(np.array(reference, np.float32), ranks.device())
-        chosen, rejected = (self.config.beta * log_ratios).unbind(1)
-        loss = dpo_loss(chosen, rejected, self.config.label_smoothing)
-        return {"loss": loss, "chosen_score": chosen, "rejected_score": rejected, "acc": (chosen > rejected).float()}
-
-    def describe(self, means: dict[str, float]) -> str:
-        return f"chosen: {means['chosen_score']}, rejected: {means['rejected_score']}, loss: {means['loss']}"
+def describe(means: Mapping[str, float]) -> str:
+    return f"chosen: {means['chosen_score']}, rejected: {means['rejected_score']}, loss: {means['loss']}"
 
 
-RECIPE = DPOConfig, DPO  # what --plan needs: the flags, and what turns them into a workload
+def train(config: DPOConfig) -> None:
+    inputs = read_inputs(config)
+    loss_fn = partial(compute_losses, config=config)
+    with started(config) as run:
+        job = SupervisedRun(run, inputs)
+        trainer = job.trainer
+        for rows in job.batches(HeldOutLoss(partial(to_data, trainer), loss_fn, describe)):
+            means = trainer.forward_backward(to_data(trainer, rows), loss_fn)
+            step = trainer.optim_step()
+            job.record(means, step)
+        job.save()
+
+
+RECIPE = Recipe(DPOConfig, read_inputs, train)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    config = DPOConfig.parse(argv)
-    recipe = DPO(config)
-    with started(config) as run:
-        held_out = recipe.set_up(run)
-
-        def evaluate() -> dict[str, float]:
-            return recipe.evaluate(held_out, None, run.step)
-
-        for step in run.updates(recipe.updates, {"model": recipe.model}, {"data": recipe}, evaluate):
-            metrics = recipe.evaluate(held_out, None, 0, "start_eval") if step == 1 else {}
-
-            rows, ends_epoch = recipe.next_rows()
-            outcome, results = recipe.update(rows)  # `measure` on each micro-batch, then one optimizer step
-            recipe.log_loss(run, results["loss"])
-
-            run.record(outcome, metrics | results | {"epoch": recipe.epochs_done}, evaluates=ends_epoch)
-        run.save_model("model", recipe.model, recipe.tokenizer)
+    train(DPOConfig.parse(argv))

@@ -10,7 +10,7 @@ if __name__ == "__main__":  # run as part of this checkout, installed or not
 
     run_script(__file__)
 
-from dschat.tools.score import parser_for_scoring, score_texts
+from dschat.api import print_scores
 
 PAIRS = [
     (
@@ -27,9 +27,4 @@ PAIRS = [
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = parser_for_scoring("rw_eval.py", __doc__)
-    parser.add_argument("--num_padding_at_beginning", type=int, default=1, help="Accepted, and not needed.")
-    scores = score_texts(parser.parse_args(argv), [prompt + answer for prompt, *answers in PAIRS for answer in answers])
-    for (prompt, good, bad), good_score, bad_score in zip(PAIRS, scores[::2], scores[1::2], strict=True):
-        print(f"prompt: {prompt}\ngood_ans: {good}\nbad_ans: {bad}")
-        print(f"good_ans score: {good_score}\nbad_ans score: {bad_score}\n")
+    print_scores(argv, PAIRS)

@@ -1,11 +1,11 @@
 """`dschat grpo`: step 3 with the defaults for a reward that can be checked. The loop is that of main.py."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import MISSING, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 if __name__ == "__main__":  # run as part of this checkout, installed or not
     sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
@@ -13,12 +13,10 @@ if __name__ == "__main__":  # run as part of this checkout, installed or not
 
     run_script(__file__)
 
-from dschat.utils.config import Scheduler
-from dschat.utils.flags import flag_of
+from dschat.api import Inputs, Recipe, Scheduler, flag_of
 
-from .flags import RLHFConfig
-from .inputs import Inputs
-from .main import train_with
+from .flags import EstimatorName, RLHFConfig
+from .main import train
 
 changed = partial(flag_of, RLHFConfig)
 
@@ -28,47 +26,41 @@ class GRPOConfig(RLHFConfig):
     """Trains a language model by comparing several of its own answers to each prompt, with no critic."""
 
     command = "grpo"
-    prefers_chat = True
+    rates = RLHFConfig.rates | {"actor_": (1e-6, 1e-5)}
+    answer_tokens = (2048, 1024, 512)
+    needs_whole_answers = True
+    has_original = False
 
-    actor_model_name_or_path: str = changed("actor_model_name_or_path", MISSING, old_name="model_name_or_path")
-    data_path: tuple[str, ...] = changed("data_path", MISSING)
-    data_split: str = changed("data_split", "0,0,1")
-    max_prompt_seq_len: int = changed("max_prompt_seq_len", 512)
-    max_answer_seq_len: int = changed("max_answer_seq_len", 512)
+    data_path: tuple[str, ...] = changed("data_path", (), help="Files, folders, hub data sets or file.py:Class[:PATH].")
+    data_split: str = changed("data_split", "0,0,1", help="Shares of the rows for steps 1, 2 and 3.")
     samples_per_prompt: int = changed("samples_per_prompt", 8)
-    advantage_estimator: Literal["gae", "rloo", "grpo"] = changed("advantage_estimator", "grpo")
+    advantage_estimator: EstimatorName = changed("advantage_estimator", "grpo")
     kl_ctl: float = changed("kl_ctl", 0.0)
-    actor_learning_rate: float = changed("actor_learning_rate", 1e-6, old_name="learning_rate")
     lr_scheduler_type: Scheduler = changed("lr_scheduler_type", "constant_with_warmup")
-    num_warmup_steps: int = changed("num_warmup_steps", 0)
+    num_warmup_steps: int = changed("num_warmup_steps", 0, help="Updates of warm-up.")
     # These follow from the others, unless they are given.
     per_device_training_batch_size: int = changed(
-        "per_device_training_batch_size", None, help="Sequences per rank in one training batch. Default: a whole round."
-    )
-    only_optimize_lora: bool = changed(
-        "only_optimize_lora", None, help="Train the adapters alone. Default: on, if there are any."
+        "per_device_training_batch_size",
+        None,
+        help="Sequences per rank in one training batch. Default: a whole round.",
+        follows=("per_device_generation_batch_size", "generation_batches", "samples_per_prompt"),
     )
     reward_workers: int = changed(
         "reward_workers",
         None,
-        help="Processes for each rank that call it; 0 for a thread. Default: 1, or 0 with --environment.",
+        help="Processes for each rank that call reward functions; 0 for a thread. Default: 1, or 0 with --environment.",
+        follows=("environment",),
     )
 
-    def __post_init__(self) -> None:
+    def derived_defaults(self) -> Iterator[tuple[str, Any]]:
+        yield from super().derived_defaults()
         prompts = self.per_device_generation_batch_size * self.generation_batches
-        following = {
-            "per_device_training_batch_size": max(1, prompts * self.samples_per_prompt),
-            "only_optimize_lora": self.actor_lora_dim > 0,
-            "reward_workers": 0 if self.environment else 1,  # a worker could not see the environments
-        }
-        for name, value in following.items():
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, value)
-        super().__post_init__()
+        yield "per_device_training_batch_size", prompts * self.samples_per_prompt
+        yield "reward_workers", 0 if self.environment else 1  # a worker could not see the environments
 
 
-RECIPE = GRPOConfig, Inputs
+RECIPE = Recipe(GRPOConfig, Inputs, train)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    train_with(GRPOConfig.parse(argv))
+    train(GRPOConfig.parse(argv))

@@ -1,10 +1,11 @@
-"""The fourth stage: the losses, as pure functions. To add one, write a function and name it in `compute_losses`."""
+"""The losses, as pure functions. To add one, write a function and name it in `compute_losses`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
+
+from dschat.api import Batch, Experience, Loss
 
 from . import ppo_math
 from .flags import RLHFConfig
@@ -27,32 +28,28 @@ class TokenBatch:
     advantages: Tensor
     returns: Tensor
     teacher_logprobs: Tensor | None = None  # the advantages include its term already
-
-
-@dataclass(frozen=True)
-class Loss:
-    """The terms are summed over all micro-batches and ranks, and divided by the update's tokens or answers."""
-
-    terms: Tensor
-    per: Literal["token", "answer"] = "token"
-    trains: Literal["actor", "critic"] | None = "actor"  # None for one that is only logged
-    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # each is logged as the mean of all its entries
+    samples: Sequence[Experience] = ()  # for anything else about the answers
 
 
 def actor_loss(batch: TokenBatch, config: RLHFConfig) -> Loss:
-    new, old, advantages, (low, high) = batch.logprobs, batch.old_logprobs, batch.advantages, config.clips
+    new = batch.logprobs
+    old = batch.old_logprobs
+    advantages = batch.advantages
+    low, high = config.clips
     log_ratio = new.detach() - old
     if config.policy_loss == "cispo":
-        terms, clipped = ppo_math.cispo_loss(new, old, advantages, 1 + high), log_ratio.exp() > 1 + high
+        terms = ppo_math.cispo_loss(new, old, advantages, cap=1 + high)
+        is_clipped = log_ratio.exp() > 1 + high
     elif config.policy_loss == "gspo":
-        terms = ppo_math.gspo_loss(new, old, advantages, batch.lengths, low, high)
-        clipped = ppo_math.is_clipped(ppo_math.answer_means(log_ratio, batch.lengths), advantages, low, high)
+        terms = ppo_math.gspo_loss(new, old, advantages, batch.lengths, clip=low, clip_high=high)
+        answer_log_ratio = ppo_math.answer_means(log_ratio, batch.lengths)
+        is_clipped = ppo_math.is_clipped(answer_log_ratio, advantages, clip=low, clip_high=high)
     else:
-        terms = ppo_math.policy_loss(new, old, advantages, low, high)
-        clipped = ppo_math.is_clipped(log_ratio, advantages, low, high)
-    if cap := config.sampler_weight_cap:
-        terms = terms * ppo_math.sampler_weights(old, batch.sampler_logprobs, cap)
-    return Loss(terms, "answer" if config.policy_loss == "gspo" else "token", metrics={"clip_fraction": clipped})
+        terms = ppo_math.policy_loss(new, old, advantages, clip=low, clip_high=high)
+        is_clipped = ppo_math.is_clipped(log_ratio, advantages, clip=low, clip_high=high)
+    if config.weight_cap:
+        terms = terms * ppo_math.sampler_weights(old, batch.sampler_logprobs, config.weight_cap)
+    return Loss(terms, per="answer" if config.policy_loss == "gspo" else "token", metrics={"clip_fraction": is_clipped})
 
 
 def critic_loss(batch: TokenBatch, config: RLHFConfig) -> Loss:
@@ -68,8 +65,12 @@ def compute_losses(batch: TokenBatch, config: RLHFConfig) -> dict[str, Loss]:
         losses["critic_loss"] = critic_loss(batch, config)
     if batch.teacher_logprobs is not None:
         losses["teacher_kl"] = Loss(batch.old_logprobs - batch.teacher_logprobs, per="answer", trains=None)
-    return losses | {
-        "entropy": Loss(batch.entropy, trains=None),
-        "logprob_gap": Loss((batch.old_logprobs - batch.sampler_logprobs).abs(), trains=None),
-        "kl": Loss(batch.old_logprobs - batch.ref_logprobs, per="answer", trains=None),
-    }
+    losses["entropy"] = Loss(batch.entropy, trains=None)
+    losses["logprob_gap"] = Loss((batch.old_logprobs - batch.sampler_logprobs).abs(), trains=None)
+    losses["kl"] = Loss(batch.old_logprobs - batch.ref_logprobs, per="answer", trains=None)
+    return losses
+
+
+def text_losses(batch: Batch, config: RLHFConfig) -> Loss:
+    """The next-token loss on unsupervised text. It joins the same update, divided by its own number of tokens."""
+    return Loss(-config.unsup_coef * batch.logprobs, metrics={"unsupervised_loss": -batch.logprobs})

@@ -1,14 +1,15 @@
-"""Step 3: PPO, or RLOO or GRPO. Sample answers, score them, and move the actor towards the better ones.
+"""Step 3: PPO, RLOO or GRPO. Sample answers, score them, and move the actor towards the better ones.
 
-To make it your own, copy this folder: flags are in flags.py, the reward in scorers.py, and the losses in losses.py.
-docs/editing.md has an example of each.
+`update` and `learn` tell one whole update. To make it your own, copy this folder: flags are in flags.py, the reward in
+scorers.py, the estimators in advantages.py and the losses in losses.py. docs/editing.md has an example of each.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 if __name__ == "__main__":  # run as part of this checkout, installed or not
     sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
@@ -16,121 +17,130 @@ if __name__ == "__main__":  # run as part of this checkout, installed or not
 
     run_script(__file__)
 
-from dschat.utils import log
-from dschat.utils.engine.trained import Outcome
-from dschat.utils.job import ranks
-from dschat.utils.runtime.run import Progress, Run, started
+from dschat.api import Experience, Inputs, Models, Recipe, RLRun, Run, ScoreSamples, StepResult, log, roll_out, started
 
-from .advantages import Whitened, estimate_advantages, whitened_advantages
-from .evaluation import answer_rows, held_out_metrics, sample_held_out
+from . import ppo_math
+from .advantages import Estimator, make_estimator
 from .flags import RLHFConfig
-from .flat_groups import flat_share, idle_samples
-from .health import Health
-from .inputs import Inputs
-from .logs import RoundLog
-from .losses import Loss, compute_losses
-from .metrics import Stopwatch, episode_metrics, scorer_metrics, update_metrics
-from .models import Models, build_models
-from .prompts import Prompts
-from .reward_function import RewardFunction
-from .rollouts import roll_out_groups
-from .samples import Experience
-from .schedule import LearningState, Schedule
-from .scorers import Scorer, make_scorers, score
-from .toolbox import Toolbox
-from .update import UnsupervisedText, training_pass, update
-
-RECIPE = RLHFConfig, Inputs  # what --plan needs: the flags, and what turns them into a workload
+from .losses import text_losses
+from .models import build_models
+from .objective import Objective
+from .scorers import make_scorers, score_samples
 
 
 class Setup(NamedTuple):
+    """All that an update works with."""
+
+    job: RLRun
     models: Models
-    scorers: list[Scorer]
-    prompts: Prompts
-    schedule: Schedule
-    state: LearningState
+    score: ScoreSamples
+    estimator: Estimator
 
 
 def set_up(run: Run, config: RLHFConfig) -> Setup:
-    """Everything that can be refused comes before the weights load."""
-    function, toolbox = RewardFunction.of(config), Toolbox.of(config)
-    inputs = Inputs(config, tools=toolbox.schemas if toolbox else None)
-    chunks = run.admit(inputs.workload(config), inputs.workload)
-    prompts = Prompts(run, config, inputs)
-    schedule, state = Schedule(config, len(prompts), ranks.count()), LearningState(config)
-    log.say(f"The run has {schedule.updates} updates.")
-    run.expect(schedule.updates)
-    schedule.warn_of_odd_sizes(len(prompts))
-    models = build_models(config, inputs, chunks, schedule.updates, toolbox)
-    return Setup(models, make_scorers(config, inputs, models, function, state, schedule), prompts, schedule, state)
+    job = RLRun(run, config)
+    say_if_no_clip_can_act(job, config)
+    models = build_models(job.loader, config)
+    scorers = make_scorers(job.reward_sources(models), models, config)
+    score = partial(score_samples, scorers=scorers, models=models, config=config)
+    return Setup(job, models, score, make_estimator(config, models, job.state))
 
 
-def gather_experience(setup: Setup, config: RLHFConfig, due: range, clock: Stopwatch) -> list[Experience]:
-    """Roll out, score, and estimate advantages."""
-    models, scorers, prompts, schedule, state = setup
-    with clock.timing("rollout_s"):
-        groups = roll_out_groups(models, prompts.at(due), config.samples_per_prompt)
-    with clock.timing("score_s"):
-        scored = score(groups, scorers, models, config)
-        idle_among = partial(idle_samples, models, partial(losses_of, setup, config, None))
-        return estimate_advantages(scored, schedule.outliving(len(due)), models, config, state.kl_ctl, idle_among)
+def update(setup: Setup, config: RLHFConfig) -> None:
+    job, models, score, estimator = setup
+
+    # An update has no new prompts while an earlier round still has batches to train on.
+    prompts = job.prompts_due()
+    if prompts:
+        # 1. The actor answers each prompt, on its training weights.
+        with job.timing("rollout_s"):
+            answered = roll_out(models, prompts, config.samples_per_prompt)
+
+        with job.timing("score_s"):
+            # 2. The scorers give each answer its reward, and the reference gives its log-probs.
+            samples = score(answered)
+
+            # 3. The estimator compares the rewards, as far as it can before the training pass.
+            outliving = job.schedule.outliving(len(prompts))
+            samples = estimator.estimate(samples, outliving)
+
+            # 4. Most samples get their old log-probs from the training pass. The others need a pass of their own.
+            needy = estimator.needing_old_pass(samples, outliving)
+            if not config.whiten_advantages:  # which would give a flat group an advantage
+                needy, _ = Objective(estimator).split_off_idle(needy)
+            samples = models.with_old_policy(samples, needy)
+        job.add_samples(samples)
+
+    batches = job.take_batches()
+    with job.timing("train_s"):
+        objective = Objective.for_update(estimator, batches)
+        means, step = learn(objective, batches, job.text_blocks())
+    job.record(means, step)
 
 
-def losses_of(
-    setup: Setup, config: RLHFConfig, whitened: Whitened | None, micro_batch: list[Experience]
-) -> dict[str, Loss]:
-    return compute_losses(training_pass(setup.models, micro_batch, config, setup.state.kl_ctl, whitened), config)
+def learn(
+    objective: Objective, batches: Sequence[Sequence[Experience]], text_blocks: Sequence[list[int]]
+) -> tuple[dict[str, float], StepResult]:
+    """One optimizer step. It gives the mean of each loss and metric, and what came of the step."""
+    estimator = objective.estimator
+    config = estimator.config
+    models = estimator.models
+    state = estimator.state
+    trainer = models.trainer
+    text = [models.text_datum(block) for block in text_blocks] if state.actor_learns else []
+
+    # 5. Samples from which no loss can learn, as in a group of equal rewards, get no pass.
+    active, idle = objective.split_off_idle([sample for batch in batches for sample in batch])
+
+    # 6. The trainer runs actor and critic on each micro-batch, and adds up the gradients of the losses.
+    means = trainer.forward_backward(
+        [models.datum(samples) for samples in estimator.inseparable(active)],
+        objective.losses,
+        idle=[models.datum([sample]) for sample in idle],
+        with_entropy=True,
+        accumulate=bool(text),
+    )
+    if text:
+        text_means = trainer.forward_backward(text, partial(text_losses, config=config))
+        means["unsupervised_loss"] = text_means["unsupervised_loss"]
+
+    # 7. All models take the step, or all skip it if anything is not finite.
+    step = trainer.optim_step(only_critic=not state.actor_learns)
+
+    if state.actor_learns and models.actor_ema and step.outcome == "applied":
+        models.actor_ema.update(len(batches))
+    if state.actor_learns and config.target_kl and math.isfinite(means["kl"]):
+        state.kl_ctl = ppo_math.adapted_kl_ctl(state.kl_ctl, means["kl"], config.target_kl)
+    state.updates_done += 1
+    return means, step
 
 
-def learn_from(batches: list[list[Experience]], setup: Setup, config: RLHFConfig) -> tuple[Outcome, dict[str, Any]]:
-    """Compute the losses, and update."""
-    models, state, samples = setup.models, setup.state, [sample for batch in batches for sample in batch]
-    losses = partial(losses_of, setup, config, whitened_advantages(samples, models, config, state.kl_ctl))
-    text = UnsupervisedText(setup.prompts.blocks(state.updates_done + 1, len(samples)), config.unsup_coef)
-    outcome, means = update(models, batches, losses, text, state.actor_learns, idle_samples(models, losses, samples))
-    return outcome, update_metrics(samples, means, models, state)
+def say_if_no_clip_can_act(job: RLRun, config: RLHFConfig) -> None:
+    if config.policy_loss == "cispo" and "cliprange" in config.given:
+        log.warn("--cliprange has no effect under cispo, whose only clip is at 1 plus --cliprange_high.")
+    if job.schedule.trains_on_stale_samples or config.actor_dropout:
+        return
+    has_chosen_a_clip = config.given & {"cliprange", "cliprange_high"} or config.policy_loss != "ppo"
+    tell = log.warn if has_chosen_a_clip else log.say
+    tell(
+        "Each answer is trained on only in the update that sampled it, so its ratio is 1, and no clip can act. A clip "
+        "needs --ppo_epochs 2, or a smaller --per_device_training_batch_size."
+    )
 
 
-def run_updates(run: Run, config: RLHFConfig, setup: Setup) -> None:
-    models, scorers, prompts, schedule, state = setup
-    total, clock = schedule.updates, Stopwatch()
-    logs, health = RoundLog(run, config, models, len(prompts)), Health(config, total)
-
-    def evaluate(prefix: str = "eval") -> dict[str, Any]:
-        samples = sample_held_out(models, scorers, prompts.held_out, config)
-        run.records.append("eval_answers.jsonl", ({"step": state.updates_done} | row for row in answer_rows(samples)))
-        return held_out_metrics(samples, state.updates_done, prefix)
-
-    progress: dict[str, Progress] = {"schedule": schedule, "learner": state, "logs": logs}
-    for step in run.updates(total, models.resumable, progress, evaluate if config.eval_steps else None):
-        metrics = evaluate("start_eval") if config.eval_steps and step == 1 else {}
-
-        if due := schedule.prompts_due():
-            fresh = gather_experience(setup, config, due, clock)
-            schedule.add(fresh)
-            logs.rollout(fresh)
-            metrics |= scorer_metrics(fresh) | episode_metrics(fresh, models) | {"decode_steps": models.answerer.steps}
-
-        batches, rounds = schedule.take_update()
-        with clock.timing("train_s"):
-            outcome, results = learn_from(batches, setup, config)
-        state.advance(results["kl"])
-
-        trained = [sample for batch in batches for sample in batch]
-        metrics |= results | {"flat_groups": flat_share(rounds, config)} | clock.take(len(trained))
-        logs.update(metrics, len(trained), rounds, is_last=step == total)
-        health.check(trained, metrics)
-        run.record(schedule.bad_scores or outcome, metrics)
-    models.save(run)
+def run_updates(setup: Setup, config: RLHFConfig) -> None:
+    for _ in setup.job.updates(setup.models, setup.score):
+        update(setup, config)
+    setup.job.save()
 
 
-def train_with(config: RLHFConfig) -> None:
+def train(config: RLHFConfig) -> None:
     with started(config) as run:
-        for name in ("eval_data_path", "eval_samples"):
-            if name in config.chosen_values() and not config.eval_steps:
-                log.warn(f"--{name} is not used without --eval_steps.")
-        run_updates(run, config, set_up(run, config))
+        run_updates(set_up(run, config), config)
+
+
+RECIPE = Recipe(RLHFConfig, Inputs, train)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    train_with(RLHFConfig.parse(argv))
+    train(RLHFConfig.parse(argv))

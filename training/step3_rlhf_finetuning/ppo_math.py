@@ -40,8 +40,12 @@ def grpo_advantages(returns: Tensor, penalties: Tensor | None = None, scales: bo
 
     The penalties are not scaled: in a group of equal scores, that would turn their noise into full-size advantages.
     """
-    scaled = (returns - returns.mean(1, keepdim=True)) / (returns.std(1, keepdim=True) + 1e-6 if scales else 1)
-    return scaled if penalties is None else scaled - (penalties - penalties.mean(1, keepdim=True))
+    advantages = returns - returns.mean(1, keepdim=True)
+    if scales:
+        advantages = advantages / (returns.std(1, keepdim=True) + 1e-6)
+    if penalties is not None:
+        advantages = advantages - (penalties - penalties.mean(1, keepdim=True))
+    return advantages
 
 
 def whiten(advantages: Tensor) -> Tensor:
@@ -57,7 +61,7 @@ def policy_loss(
 
 
 def is_clipped(log_ratio: Tensor, advantages: Tensor, clip: float, clip_high: float) -> Tensor:
-    """The tokens from which that clip takes the gradient."""
+    """The tokens from which the clip of `policy_loss` takes the gradient."""
     ratio = log_ratio.exp()
     return ((ratio < 1 - clip) & (advantages < 0)) | ((ratio > 1 + clip_high) & (advantages > 0))
 
@@ -83,12 +87,13 @@ def cispo_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, cap: 
 
 
 def sampler_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
-    """Corrects for a sampler whose rounding differs from the trainer's."""
+    """Corrects for a sampler whose rounding differs from the trainer's. Both log-probs are of the whole distribution,
+    so what top-k or top-p has cut off is not taken for a gap."""
     return (old_logprobs - sampler_logprobs).exp().clamp(max=cap)
 
 
 def overlong_penalty(length: int, limit: int, tokens: int) -> float:
-    """From 0, `tokens` short of the limit, to 1 at the limit."""
+    """A penalty that grows from 0, `tokens` short of the limit, to 1 at the limit."""
     return max(0, length - (limit - tokens)) / tokens if tokens else 0.0
 
 
@@ -99,5 +104,5 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
 
 
 def adapted_kl_ctl(kl_ctl: float, kl: float, target: float) -> float:
-    """Up while the KL is above its target and down while below, by at most a tenth in one update."""
+    """The weight rises while the KL is above its target and falls while below, by at most a tenth in one update."""
     return kl_ctl * (1 + 0.5 * min(0.2, max(-0.2, kl / target - 1)))

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from dschat.tools.speaker import Speaker, Turns
-from dschat.utils.command_line import Parser
-from dschat.utils.config import FormatFlags
+from dschat.utils.errors import printable
+from dschat.utils.flags.command_line import Parser
+from dschat.utils.flags.shared import FormatFlags
 from dschat.utils.model.files.source import ModelSource
 
 
@@ -36,4 +37,4 @@ def main(argv: Sequence[str]) -> None:
             answer = speaker.reply(history, question, args.max_new_tokens)
             answer = answer.partition("Human:")[0].rstrip() if speaker.is_dialogue else answer
             history.append((question, answer))
-            print(f"Assistant: {answer.strip()}")
+            print(f"Assistant: {printable(answer.strip())}")

@@ -8,26 +8,33 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from dschat.step3_rlhf_finetuning.evaluation import sample_held_out
 from dschat.step3_rlhf_finetuning.flags import RLHFConfig
 from dschat.step3_rlhf_finetuning.main import run_updates, set_up
-from dschat.step3_rlhf_finetuning.samples import Experience
 from dschat.tools.report import write_report
 from dschat.utils import log
 from dschat.utils.job import ranks
+from dschat.utils.rl.samples import Experience
 from dschat.utils.runtime.run import Run, started
 
 FLAGS = """
     --actor_model_name_or_path distilbert/distilgpt2
     --critic_model_name_or_path distilbert/distilbert-base-uncased-finetuned-sst-2-english
-    --output_dir output/demo --data_split 0,0,1 --max_prompt_seq_len 16 --max_answer_seq_len 16 --missing_eos_penalty 0
+    --output_dir output/demo --max_prompt_seq_len 16 --max_answer_seq_len 16 --missing_eos_penalty 0
     --per_device_generation_batch_size 16 --per_device_training_batch_size 16 --max_steps 24 --eval_prompts 64
-    --actor_lora_dim 16 --lora_alpha 16 --only_optimize_lora --actor_lora_learning_rate 3e-4
+    --actor_lora_dim 16 --lora_alpha 16 --actor_lora_learning_rate 2e-3
     --lr_scheduler_type constant --num_warmup_steps 0 --whiten_advantages --kl_ctl 0.3
     --clip_reward_value 10 --save_rollouts
 """
-OPENINGS = ("The {} was", "I thought the {} was", "Honestly, this {}", "We tried the new {} and", "My first {} here",
-            "After the {}, I", "That {} is", "They said the {}")  # fmt: skip
+OPENINGS = (
+    "The {} was",
+    "I thought the {} was",
+    "Honestly, this {}",
+    "We tried the new {} and",
+    "My first {} here",
+    "After the {}, I",
+    "That {} is",
+    "They said the {}",
+)
 TRAINING_TOPICS = "movie book hotel meal concert game album show trip class phone cafe play course garden car"
 HELD_OUT_TOPICS = (
     "film novel restaurant dinner festival museum song series holiday lecture laptop bar opera job park bike"
@@ -53,9 +60,9 @@ def main(argv: Sequence[str]) -> None:
         config = RLHFConfig.parse([*data, *flags])
         with started(config) as run:
             setup = set_up(run, config)
-            before = sample_held_out(setup.models, setup.scorers, setup.prompts.held_out, config)
-            run_updates(run, config, setup)
-            after = sample_held_out(setup.models, setup.scorers, setup.prompts.held_out, config)
+            before = setup.job.answer_held_out(setup.models, setup.score)
+            run_updates(setup, config)
+            after = setup.job.answer_held_out(setup.models, setup.score)
             _show(run, before, after)
 
 

@@ -1,6 +1,5 @@
 """Says whether a run fits, from configs alone. Exits with 0 if it does, and 3 if not."""
 
-import importlib
 import json
 import math
 import sys
@@ -9,12 +8,14 @@ from contextlib import redirect_stdout
 
 import torch
 
+from dschat.entry import import_command
 from dschat.recipes import RECIPES
-from dschat.utils.command_line import Parser
 from dschat.utils.errors import DoesNotFit, UserError
-from dschat.utils.memory.machine import GIB, Machine
-from dschat.utils.memory.plan import Plan
-from dschat.utils.memory.sizing import advised_plan, describe_plan, verdict
+from dschat.utils.flags.command_line import Parser
+from dschat.utils.plan.describing import describe_plan, verdict
+from dschat.utils.plan.machine import GIB, Machine
+from dschat.utils.plan.planner import Plan
+from dschat.utils.runtime.sizing import advised_plan
 
 DEFAULT_GPU_GIB = 79  # what an 80 GB card offers
 
@@ -37,20 +38,26 @@ def plan_for(argv: Sequence[str], script: str | None = None) -> Plan:
     args, flags = _parser(script).parse_known_args(argv)
     if args.gpus < 1 or args.nodes < 1:
         raise UserError("--gpus and --nodes must be at least 1.")
-    recipe = getattr(importlib.import_module(script), "RECIPE", None) if script else RECIPES[args.step]
+    recipe = getattr(import_command(script), "RECIPE", None) if script else RECIPES[args.step]
     if recipe is None:
         raise UserError("--plan needs a script that sets RECIPE, as each step's main.py does.")
-    config_class, inputs_class = recipe
-    config = config_class.parse(flags)
-    inputs = inputs_class(config, planning=True)
-    gpu, host = config.gpu_memory_gib or (math.inf if args.cpu else DEFAULT_GPU_GIB), config.host_memory_gib or math.inf
+    config = recipe.flags.parse(flags, is_planning=True)
+    inputs = recipe.inputs(config)
+    gpu_gib = config.gpu_memory_gib or (math.inf if args.cpu else DEFAULT_GPU_GIB)
     machine = Machine(
-        args.gpus, args.nodes, gpu * GIB, host * GIB, torch.float32 if args.cpu else torch.bfloat16, not args.cpu
+        ranks_per_node=args.gpus,
+        nodes=args.nodes,
+        gpu_bytes=gpu_gib * GIB,
+        host_bytes=(config.host_memory_gib or math.inf) * GIB,
+        auto_dtype=torch.float32 if args.cpu else torch.bfloat16,
+        has_cuda=not args.cpu,
     )
     return advised_plan(config, inputs.workload(config), inputs.workload, machine)
 
 
 def main(argv: Sequence[str], script: str | None = None) -> int:
+    if script is None and not set(argv) & {*RECIPES, "-h", "--help"}:
+        raise UserError(f"Name the command to plan, as in `dschat plan sft ...`. It is one of {', '.join(RECIPES)}.")
     args, _ = _parser(script).parse_known_args(argv)
     with redirect_stdout(sys.stderr):
         plan = plan_for(argv, script)

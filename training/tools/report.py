@@ -3,41 +3,70 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from dschat.tools.charts import charts, constants
 from dschat.tools.run_log import RunLog, differing_flags, overview
-from dschat.utils.command_line import Parser
 from dschat.utils.errors import UserError
+from dschat.utils.flags.command_line import Parser
+
+
+def _read_metrics(file: Path) -> list[dict[str, Any]]:
+    if not file.exists():
+        return []
+    lines = file.read_bytes().split(b"\n")
+    rows = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            # A run that is still going may be half-way through its last line.
+            if number < len(lines):
+                raise UserError(f"{file}, line {number} is not valid JSON.") from None
+    return rows
+
+
+def _read_summary(file: Path) -> dict[str, Any]:
+    if not file.exists():
+        return {}
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError:
+        raise UserError(f"{file} is empty or damaged. Remove it to get a report of the metrics alone.") from None
 
 
 def read_run(folder: Path, name: str) -> RunLog:
-    metrics, summary = folder / "metrics.jsonl", folder / "run.json"
-    if not metrics.exists() and not summary.exists():
+    metrics_file = folder / "metrics.jsonl"
+    summary_file = folder / "run.json"
+    if not metrics_file.exists() and not summary_file.exists():
         raise UserError(f"{folder} has no metrics.jsonl. Give the --output_dir of a run.")
-    lines, rows = metrics.read_bytes().split(b"\n") if metrics.exists() else [], []
-    for number, line in enumerate(lines, 1):
-        try:
-            rows += [json.loads(line)] if line.strip() else []
-        except ValueError:
-            if number < len(lines):  # a run that is still going may be half-way through its last line
-                raise UserError(f"{metrics}, line {number} is not valid JSON.") from None
-    try:
-        return RunLog(name, json.loads(summary.read_bytes()) if summary.exists() else {}, rows)
-    except ValueError:
-        raise UserError(f"{summary} is empty or damaged. Remove it to get a report of the metrics alone.") from None
+    return RunLog(name, metrics=_read_metrics(metrics_file), summary=_read_summary(summary_file))
+
+
+def _read_runs(folders: Sequence[Path]) -> list[RunLog]:
+    """Each run is named after its folder, or by its whole path if another folder has the same name."""
+    names = [folder.resolve().name for folder in folders]
+    runs = []
+    for folder, name in zip(folders, names, strict=True):
+        is_unique = names.count(name) == 1
+        runs.append(read_run(folder, name if is_unique else str(folder)))
+    return runs
 
 
 def write_report(folders: Sequence[Path], file: Path) -> None:
-    names = [folder.resolve().name for folder in folders]
-    runs = [
-        read_run(folder, name if names.count(name) == 1 else str(folder))
-        for folder, name in zip(folders, names, strict=True)
-    ]
-    template = jinja2.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"), autoescape=True)
-    tables = {"overview": overview(runs), "flags": differing_flags(runs), "constants": constants(runs)}
-    page = template.render(runs=runs, charts=list(charts(runs)), **tables)
+    runs = _read_runs(folders)
+    template_text = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
+    page = jinja2.Template(template_text, autoescape=True).render(
+        runs=runs,
+        overview=overview(runs),
+        flags=differing_flags(runs),
+        constants=constants(runs),
+        charts=list(charts(runs)),
+    )
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(page, encoding="utf-8")

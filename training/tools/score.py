@@ -7,15 +7,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from functools import partial
 
 import torch
 
 from dschat.utils import log
-from dschat.utils.command_line import Parser
-from dschat.utils.config import EOT_TOKEN
+from dschat.utils.configs import EOT_TOKEN
 from dschat.utils.data.conversation import Conversation, read_messages, structured
 from dschat.utils.data.reward_format import RewardFormat
+from dschat.utils.flags.command_line import Parser
 from dschat.utils.model.files.loading import load_frozen
 from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.files.tokenizer import find_tokenizer
@@ -26,6 +25,7 @@ CPU = torch.device("cpu")
 
 
 def parser_for_scoring(prog: str, description: str | None) -> Parser:
+    """A parser with the flags that `score_texts` reads."""
     parser = Parser(prog=prog, description=description)
     parser.add_argument("--model_name_or_path", required=True, help="Step 2's folder, or any sequence classifier.")
     parser.add_argument("--tokenizer_name_or_path", help="For a folder that lacks its tokenizer.")
@@ -37,15 +37,37 @@ def parser_for_scoring(prog: str, description: str | None) -> Parser:
 
 @torch.no_grad()
 def score_texts(args: argparse.Namespace, texts: Sequence[str], asked: Conversation | None = None) -> list[float]:
-    """With `asked`, the texts are answers to it."""
+    """The reward model's score for each text. With `asked`, the texts are answers to that conversation."""
     source = ModelSource(args.model_name_or_path, "--model_name_or_path", args.trust_remote_code)
     tokenizer = find_tokenizer(source, args.tokenizer_name_or_path)
-    reader = RewardReader(source, tokenizer, args.reward_label, EOT_TOKEN if args.add_eot_token else None)
-    read = partial(RewardFormat(reader).tokens, asked) if asked else reader.tokens_of_text
-    tokens, model = list(map(read, texts)), load_frozen(reader.spec, torch.float32, CPU)
-    if cut := sum(len(ids) > reader.limit for ids in tokens):
-        log.warn(f"{cut} text(s) exceed the model's {reader.limit} positions and lose their start.")
-    return [float(model(Pack.ending([reader.fitted(ids)], CPU))) for ids in tokens]
+    added_token = EOT_TOKEN if args.add_eot_token else None
+    reader = RewardReader(source, tokenizer, label=args.reward_label, added_token=added_token)
+    if asked:
+        reward_format = RewardFormat(reader)
+        sequences = [reward_format.tokens(asked, text) for text in texts]
+    else:
+        sequences = [reader.tokens_of_text(text) for text in texts]
+
+    model = load_frozen(reader.spec, torch.float32, CPU)
+    too_long = [ids for ids in sequences if len(ids) > reader.limit]
+    if too_long:
+        log.warn(f"{len(too_long)} text(s) exceed the model's {reader.limit} positions and lose their start.")
+    scores = []
+    for ids in sequences:
+        pack = Pack.ending([reader.fitted(ids)], CPU)
+        scores.append(float(model(pack)))
+    return scores
+
+
+def _conversation(args: argparse.Namespace) -> Conversation | None:
+    """The conversation in --prompt or --messages, or None if both are empty."""
+    if args.prompt:
+        return Conversation(args.prompt)
+    if args.messages:
+        parsed = structured("The command", "--messages", args.messages)
+        if messages := read_messages("The command", "--messages", parsed):
+            return Conversation(messages)
+    return None
 
 
 def main(argv: Sequence[str]) -> None:
@@ -56,12 +78,11 @@ def main(argv: Sequence[str]) -> None:
     given.add_argument("--text", action="append", help="A whole text, read as it is. Repeat it for more.")
     parser.add_argument("--answer", action="append", help="Repeat it for more answers.")
     args = parser.parse_args(argv)
-    prompt = args.prompt or (
-        args.messages
-        and read_messages("The command", "--messages", structured("The command", "--messages", args.messages))
-    )
-    if not (prompt and args.answer) and not (args.text and not args.answer):
+    asked = _conversation(args)
+    has_answers = asked is not None and args.answer
+    has_only_texts = args.text and not args.answer
+    if not has_answers and not has_only_texts:
         parser.error("give --text, or else --answer with --prompt or --messages")
     with redirect_stdout(sys.stderr):
-        scores = score_texts(args, args.answer or args.text, Conversation(prompt) if prompt else None)
+        scores = score_texts(args, args.answer or args.text, asked)
     print(*scores, sep="\n")

@@ -3,43 +3,57 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property
 from typing import Any
 
 import jinja2
 
 from dschat.utils import log
-from dschat.utils.data.conversation import Conversation, Message, Messages, message
+from dschat.utils.data.conversation import CONTINUES, Conversation, Message, Messages, message
 from dschat.utils.errors import UserError, brief
-from dschat.utils.model.files.tokenizer import Tokenizer
+from dschat.utils.model.files.tokenizer import BREAK, Tokenizer, any_of, as_text
 
-STAND_IN = "\ue000"  # for a reply's text; a character that is set aside for private use
+STAND_IN = "\ue000"  # stands in for a message's text; Unicode reserves it for private use
+TAGS = re.compile("think|thought|reason|channel|tool|call", re.IGNORECASE)  # such markers stand inside a turn
+TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+OPEN_TAG = re.compile(r"<[^<>]+>(?=\s*$)")  # a tag at the very end of a prompt
+MESSAGE_KEYS = ("role", "content", "weight", "tool_calls", "tool_call_id")
 
 
 @dataclass(frozen=True)
 class Answered:
     """A text through its last answer."""
 
-    text: str  # less the token that closes the answer
-    context: str  # the start of it, before that answer
-    closing: int | None = None  # that token, if the template has one of its own; otherwise it is the EOS
+    text: str  # without the token that closes the answer
+    context: str  # the start of `text`, before the answer
+    closing: int | None = None  # the token that the template closes the answer with; None stands for the EOS
 
 
 def _squeezed(text: str) -> str:
-    return "".join(text.split())
+    """The text without any space, which templates trim and add freely."""
+    return "".join(text.replace(BREAK, "").split())
+
+
+def _tool_names(tools_or_calls: Iterable[Mapping[str, Any]] | None) -> list[str]:
+    return [entry["function"]["name"] for entry in tools_or_calls or ()]
 
 
 @dataclass(frozen=True)
 class ChatTemplate:
+    """A tokenizer's chat template with the run's arguments, and what rendering small probes reveals about it."""
+
     tokenizer: Tokenizer
-    arguments: Mapping[str, Any]  # such as enable_thinking; a row's own win
+    arguments: Mapping[str, Any]  # such as enable_thinking; a row's arguments override these
+    day: date | None = None  # printed in place of today's date, so that a run reads the same text on a later day
+    splits_special_tokens: bool = False
 
     @cached_property
-    def _reads_only_parts(self) -> bool:
-        """The templates of some image-text models pass over a plain string."""
+    def reads_only_parts(self) -> bool:
+        """Whether content must be a list of parts. The templates of some image-text models skip a plain string."""
 
         def shows(content: object) -> bool:
             with suppress(jinja2.TemplateError, TypeError, ValueError):
@@ -49,39 +63,90 @@ class ChatTemplate:
 
         return not shows(STAND_IN) and shows([{"type": "text", "text": STAND_IN}])
 
-    def render(self, messages: Messages, of: Conversation, as_prompt: bool) -> str:
+    @cached_property
+    def _turn_markers(self) -> re.Pattern[str]:
+        """Matches the markers that open or end a turn or a text."""
+        exchange = [message("user", "?"), message("assistant", "?")]
+        chat = [message("system", "?"), *exchange, *exchange]
+        shown = ""
+        for probe in (chat, chat[1:], chat[1:-1]):
+            as_prompt = probe[-1]["role"] == "user"
+            with suppress(UserError):
+                shown += self._apply(probe, Conversation(probe), arguments={}, as_prompt=as_prompt)
+        markers = {marker for marker in self.markers if marker in shown and not TAGS.search(marker)}
+        markers |= {self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token}
+        if self.splits_special_tokens:
+            markers.update(self.tokenizer.all_special_tokens)
+        return any_of(marker for marker in markers if marker and len(marker) > 1)
+
+    def with_markers_as_text(self, value: Any) -> Any:
+        """Defuses the turn markers in a text, or in all texts of messages or tools, so that none can forge a turn."""
+        if isinstance(value, dict):
+            return {key: self.with_markers_as_text(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.with_markers_as_text(item) for item in value]
+        if isinstance(value, str):
+            return as_text(self._turn_markers, value)
+        return value
+
+    def render(self, messages: Messages, conversation: Conversation, as_prompt: bool) -> str:
+        """Renders messages with the conversation's tools and arguments. `as_prompt` adds the cue to reply."""
         if not self.tokenizer.chat_template:
             raise UserError(
-                f"{of.place} is a chat, but the tokenizer has no chat template. Use a chat model, or give a template "
-                "with --chat_template FILE."
+                f"{conversation.place} is a chat, but the tokenizer has no chat template. Use a chat model, or give a "
+                "template with --chat_template FILE."
             )
-        arguments = {**self.arguments, **of.template_kwargs}
-        for name in (name for name in arguments if name not in str(self.tokenizer.chat_template)):
-            log.warn(f"The chat template has no use for the argument {name}.")
-        if self._reads_only_parts:
-            messages = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
+        arguments = {**self.arguments, **conversation.template_kwargs}
+        arguments.pop(CONTINUES, None)  # `Layout` has made the last message a prefill already
+        self._warn_of_unread(messages, arguments)
+        arguments = {"tools": self.with_markers_as_text(conversation.tools)} | arguments
+        messages = self.with_markers_as_text(messages)
+        return self._apply(messages, conversation, arguments=arguments, as_prompt=as_prompt)
+
+    def _warn_of_unread(self, messages: Messages, arguments: Mapping[str, Any]) -> None:
+        """Warns of the arguments and the messages' keys that the template's source does not mention."""
+        source = str(self.tokenizer.chat_template)
+        for name in arguments:
+            if name not in source:
+                log.warn(f"The chat template has no use for the argument {name}.")
+        keys = {key for turn in messages if turn["role"] != "tool" for key in turn}
+        for key in keys.difference(MESSAGE_KEYS):
+            if key not in source:
+                log.warn(f"Some messages have the key {key!r:.60}, which neither dschat nor the chat template reads.")
+
+    def _apply(
+        self, messages: Messages, conversation: Conversation, *, arguments: dict[str, Any], as_prompt: bool
+    ) -> str:
+        if self.reads_only_parts:
+            messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+        day = self.day
+        if day and "strftime_now" in str(self.tokenizer.chat_template):
+            source = self.tokenizer.get_chat_template(tools=arguments.get("tools"))
+            dated_source = TODAY.sub(lambda call: json.dumps(day.strftime(call[2])), source)
+            arguments = arguments | {"chat_template": dated_source}
         try:
-            options = {"tools": of.tools, **arguments, "tokenize": False, "add_generation_prompt": as_prompt}
+            options = {**arguments, "tokenize": False, "add_generation_prompt": as_prompt}
             return self.tokenizer.apply_chat_template(messages, **options)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(
-                f"{of.place}: the chat template refuses these messages: {brief(error)}. Change them, or give another "
-                "template with --chat_template FILE."
+                f"{conversation.place}: the chat template refuses these messages: {brief(error)}. Change them, or give "
+                "another template with --chat_template FILE."
             ) from None
 
-    def prompt(self, messages: Messages, of: Conversation) -> str:
-        text = self.render(messages, of, as_prompt=True)
-        _require_all(text, messages, of, [tool["function"]["name"] for tool in of.tools or ()])
+    def prompt(self, messages: Messages, conversation: Conversation) -> str:
+        """Renders messages through the cue to reply, and refuses a template that leaves out a message or a tool."""
+        text = self.render(messages, conversation, as_prompt=True)
+        _require_shown(text, messages, conversation.place, tool_names=_tool_names(conversation.tools))
         return text
 
     @cached_property
     def markers(self) -> dict[str, int]:
-        return {
-            str(token): number for number, token in self.tokenizer.added_tokens_decoder.items() if str(token).strip()
-        }
+        """The ids of the tokenizer's added tokens, by their text. Tokens of mere space are left out."""
+        added_tokens = self.tokenizer.added_tokens_decoder
+        return {str(token): token_id for token_id, token in added_tokens.items() if str(token).strip()}
 
     @cached_property
-    def _after_reply(self) -> str:
+    def after_reply(self) -> str:
         """What the template writes after the last reply."""
         probe = [message("user", "?"), message("assistant", STAND_IN)]
         try:
@@ -93,94 +158,123 @@ class ChatTemplate:
     @cached_property
     def end_of_turn(self) -> str | None:
         """The token that closes a reply, which need not be the EOS."""
-        return max(
-            (marker for marker in self.markers if self._after_reply.lstrip().startswith(marker)), key=len, default=None
-        )
+        closings = [marker for marker in self.markers if self.after_reply.lstrip().startswith(marker)]
+        return max(closings, key=len, default=None)
 
     @cached_property
     def _reply_cue(self) -> str:
-        """The first line of what it writes to open a reply."""
+        """The first line of what the template writes to open a reply."""
         probe = [message("user", STAND_IN)]
-        after = self.render(probe, Conversation(probe), as_prompt=True).rpartition(STAND_IN)[2]
-        return after.partition(self.end_of_turn or "\0")[2].strip().partition("\n")[0]
+        after_question = self.render(probe, Conversation(probe), as_prompt=True).rpartition(STAND_IN)[2]
+        after_turn = after_question.partition(self.end_of_turn or "\0")[2]
+        return after_turn.strip().partition("\n")[0]
 
     def has_laid_out(self, text: str) -> bool:
         """Whether someone has put this text through the template by hand."""
         return bool(self.end_of_turn and self.end_of_turn in text and self._reply_cue and self._reply_cue in text)
 
     def without_closing(self, text: str) -> tuple[str, str | None]:
-        """A text that ends with a reply, and the token that closed that reply."""
-        if self.end_of_turn and text.endswith(self._after_reply):
-            return text[: len(text) - len(self._after_reply.lstrip())], self.end_of_turn
-        # A call of a tool may have a closing token of its own.
-        marker = max((marker for marker in self.markers if text.rstrip().endswith(marker)), key=len, default=None)
-        return (text.rstrip().removesuffix(marker), marker) if marker else (text, None)
+        """Splits a text that ends with a reply into the text through that reply, and the token that closed it."""
+        if self.end_of_turn and text.endswith(self.after_reply):
+            return text[: len(text) - len(self.after_reply.lstrip())], self.end_of_turn
+        # A call of a tool may be closed by another token than a reply is.
+        stripped = text.rstrip()
+        marker = max((marker for marker in self.markers if stripped.endswith(marker)), key=len, default=None)
+        if marker:
+            return stripped.removesuffix(marker), marker
+        return text, None
 
-    def answered(self, messages: Messages, of: Conversation, context: str | None = None) -> Answered:
-        """`context` is the prompt that the last message answers, if that has been rendered already."""
-        context, reply = context or self.prompt(messages[:-1], of), messages[-1]
-        text, closing = self.without_closing(self.render(messages, of, as_prompt=False))
-        said = reply["content"].strip()
-        if not reply.get("tool_calls") and not (
-            text.startswith(context) and _squeezed(said) in _squeezed(text[len(context) :])
-        ):
+    def _without_written_closing(self, reply: str) -> str:
+        """Removes a closing token from a reply, since some files end each answer with the token that templates add."""
+        for closing in (self.end_of_turn, self.tokenizer.eos_token):
+            if closing and reply.rstrip().endswith(closing):
+                return reply.rstrip().removesuffix(closing)
+        return reply
+
+    def answered(self, messages: Messages, conversation: Conversation, context: str | None = None) -> Answered:
+        """Renders a chat through its last message, the answer. `context` is its prompt, if that is rendered already."""
+        context = context or self.prompt(messages[:-1], conversation)
+        reply: Message = messages[-1] | {"content": self._without_written_closing(messages[-1]["content"])}
+        rendered = self.render([*messages[:-1], reply], conversation, as_prompt=False)
+        text, closing = self.without_closing(rendered)
+
+        content = self.with_markers_as_text(reply["content"].strip())
+        follows_context = text.startswith(context) and _squeezed(content) in _squeezed(text[len(context) :])
+        if not follows_context and not reply.get("tool_calls"):
             # The template writes a finished reply unlike one that is being sampled; some drop its thinking, say.
-            _require_all(text, [reply], of)
-            opened = re.search(r"<[^<>]+>(?=\s*$)", context)  # the prompt may have opened the thinking already
-            text = context + said.removeprefix(opened[0] if opened else "").lstrip()
-        calls = [call["function"]["name"] for call in reply.get("tool_calls", ())]
-        _require_all(
-            text[len(os.path.commonprefix([context, text])) :],
-            [message("assistant", reply.get("reasoning_content", ""))],
-            of,
-            calls,
-        )
+            _require_shown(text, [reply], conversation.place)
+            if open_tag := OPEN_TAG.search(context):  # the prompt has opened the thinking already
+                content = content.removeprefix(open_tag[0])
+            text = context + content.lstrip()
+
+        after_context = text[len(os.path.commonprefix([context, text])) :]
+        reasoning = message("assistant", reply.get("reasoning_content", ""))
+        called = _tool_names(reply.get("tool_calls"))
+        _require_shown(after_context, [reasoning], conversation.place, tool_names=called)
         return Answered(text, context, self.markers.get(closing or ""))
 
-    def reply_spans(self, messages: Messages, of: Conversation, prompt: str) -> list[tuple[int, int]]:
+    def _after_end_of_turn(self, text: str) -> str:
+        """What follows the first closing token in the text, or the whole text if it has none."""
+        if self.end_of_turn and self.end_of_turn in text:
+            return text.partition(self.end_of_turn)[2]
+        return text
+
+    def reply_spans(self, messages: Messages, conversation: Conversation, prompt: str) -> list[tuple[int, int]]:
         """Where each reply that is to be learned stands in the rendered `prompt`, through its closing token.
 
         Templates rewrite earlier replies, so their text cannot be searched for. What stands between them can.
         """
-        replies = [one for one in messages if one["role"] == "assistant"]
-        outline = [message("assistant", STAND_IN) if one["role"] == "assistant" else one for one in messages]
-        opening, *between = self.render(outline, replace(of, answers=()), as_prompt=True).split(STAND_IN)
-        start, spans = len(opening) if prompt.startswith(opening) else -1, []
-        for reply, after in zip(replies, between, strict=False):
-            closing = (
-                after[: after.index(self.end_of_turn) + len(self.end_of_turn)]
-                if self.end_of_turn and self.end_of_turn in after
-                else ""
-            )
-            end = prompt.find(after[len(closing) :], start)
+        replies = [turn for turn in messages if turn["role"] == "assistant"]
+        outline = [message("assistant", STAND_IN) if turn["role"] == "assistant" else turn for turn in messages]
+        rendered_outline = self.render(outline, replace(conversation, answers=()), as_prompt=True)
+        opening, *after_replies = rendered_outline.split(STAND_IN)
+        start = len(opening) if prompt.startswith(opening) else -1
+        spans = []
+        for reply, after_reply in zip(replies, after_replies, strict=False):
+            between = self._after_end_of_turn(after_reply)
+            end = prompt.find(between, start)
             if start < 0 or end < 0:
                 break
             spans.append((start, end) if reply.get("weight", 1) else (start, start))
-            start = end + len(after) - len(closing)
+            start = end + len(between)
         if len(spans) != len(replies) or start != len(prompt):
             raise UserError(
-                f"{of.place}: the assistant's earlier turns cannot be told from the rest under this chat template. "
-                "Train the last turn alone, with --loss_on answer or with pairs that differ only there."
+                f"{conversation.place}: the assistant's earlier turns cannot be told from the rest under this chat "
+                "template. Train the last turn alone, with --loss_on answer or with pairs that differ only there."
             )
         return spans
 
 
-def _require_all(text: str, messages: list[Message], of: Conversation, names: list[str] | None = None) -> None:
-    """Many templates pass over a role, a call or the tools without a word."""
-    squeezed, at = _squeezed(text), 0
-    wanted = [(f"the tool {name}", name) for name in names or ()]
-    for one in messages:
-        said = one["content"].rpartition("</think>")[2] if one["role"] == "assistant" else one["content"]
-        wanted.append((f"the {one['role']} message {said!r:.40}", said))
-        wanted += [
-            (f"the call of {call['function']['name']}", call["function"]["name"]) for call in one.get("tool_calls", ())
-        ]
-    for what, said in wanted:
-        forms = (_squeezed(form) for form in (said, json.dumps(said, ensure_ascii=False)[1:-1], json.dumps(said)[1:-1]))
-        found = next((place for form in forms for start in (at, 0) if (place := squeezed.find(form, start)) >= 0), None)
+def _find_shown(squeezed: str, wanted: str, start: int) -> int | None:
+    """Finds `wanted` in a squeezed text, as it is or escaped as JSON. A match from `start` on is preferred."""
+    escaped = json.dumps(wanted, ensure_ascii=False)[1:-1]
+    escaped_as_ascii = json.dumps(wanted)[1:-1]
+    for form in (wanted, escaped, escaped_as_ascii):
+        needle = _squeezed(form)
+        for search_from in (start, 0):
+            position = squeezed.find(needle, search_from)
+            if position >= 0:
+                return position
+    return None
+
+
+def _require_shown(text: str, messages: Messages, place: str, *, tool_names: Sequence[str] = ()) -> None:
+    """Refuses a rendered text that lacks a message, a call or a tool, since many templates skip those silently."""
+    required = [(f"the tool {name}", name) for name in tool_names]
+    for turn in messages:
+        content = turn["content"]
+        if turn["role"] == "assistant":
+            content = content.rpartition("</think>")[2]  # templates may drop the thinking
+        required.append((f"the {turn['role']} message {content!r:.40}", content))
+        required += [(f"the call of {name}", name) for name in _tool_names(turn.get("tool_calls"))]
+
+    squeezed = _squeezed(text)
+    position = 0
+    for description, wanted in required:
+        found = _find_shown(squeezed, wanted, position)
         if found is None:
             raise UserError(
-                f"{of.place}: the chat template leaves out {what}. Remove it from the data, or give a template that "
-                "shows it with --chat_template FILE."
+                f"{place}: the chat template leaves out {description}. Remove it from the data, or give a template "
+                "that shows it with --chat_template FILE."
             )
-        at = found
+        position = found

@@ -1,17 +1,17 @@
 """Which columns of a table hold what, and the `Conversation` that each row makes."""
 
+import itertools
 import json
 import math
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from dschat.utils import log
-from dschat.utils.config import DataFlags
 from dschat.utils.data.conversation import (
+    CONTINUES,
     REPLY_CUE,
     Conversation,
     Messages,
@@ -21,8 +21,11 @@ from dschat.utils.data.conversation import (
     read_tools,
     structured,
 )
+from dschat.utils.data.folders import listed
 from dschat.utils.data.text_lines import Row
 from dschat.utils.errors import UserError
+from dschat.utils.flags.shared import DataFlags
+from dschat.utils.model.files.saved_template import PLACEHOLDER
 
 CHAT_NAMES = ("messages", "conversations", "conversation")
 # For each part, groups of names in order of preference. Two names of one group in one file are ambiguous.
@@ -42,283 +45,536 @@ EXTRA_NAMES = {
     "tools": ("tools", "functions"),
     "template arguments": ("chat_template_kwargs",),
 }
-PLACEHOLDER = re.compile(r"\{\{|\}\}|\\n|\{(\w[\w .-]*)\}")
+# For each name of a prompt column, the columns that hold more of the question.
+CONTEXT_NAMES = {"instruction": ("input", "context"), "question": ("context",)}
+LABEL_NAMES = ("label", "kto_tag", "thumbs", "thumb", "feedback")
+GOOD_LABELS = {"true", "1", "1.0", "+1", "up", "thumbs_up", "good", "like", "desirable", "chosen", "👍"}
+BAD_WORDS = {"false", "down", "thumbs_down", "bad", "dislike", "undesirable", "rejected", "👎", "-1", "-1.0"}
+BAD_LABELS = BAD_WORDS | {"0", "0.0"}  # a zero may also be a class, so it proves less than a bad word does
+EMPTY_VALUES: tuple[object, ...] = (None, {}, "[]", "{}")
+MOST_COLUMNS_SHOWN = 40
+
+
+def _key(column: str | None) -> str:
+    """The form in which the names of columns are compared."""
+    return (column or "").strip().lower()
+
+
+def _usual_names(part: str) -> list[str]:
+    return [name for group in USUAL_NAMES[part] for name in group]
 
 
 def template_columns(template: str | None) -> list[str]:
+    """The names that a prompt template has in braces."""
     return [name for name in PLACEHOLDER.findall(template or "") if name]
 
 
 def known_names(flags: DataFlags, template: str | None) -> set[str]:
-    usual = [name for groups in USUAL_NAMES.values() for group in groups for name in group]
+    """The lower-case names of all columns that may hold a prompt or an answer, or that the template uses."""
+    usual = [name for part in USUAL_NAMES for name in _usual_names(part)]
     given = [flags.prompt_column, flags.chosen_column, flags.rejected_column, *template_columns(template)]
-    return {name.strip().lower() for name in [*usual, *given] if name}
+    return {_key(name) for name in [*usual, *given] if name}
 
 
 def field_of(row: Row, column: str | None) -> Any:
-    """In any letter case. None if the row lacks it, or it is empty."""
+    """The row's value in a column, whose name may be in any letter case. None if it is missing or empty."""
     if column is None:
         return None
-    key = column.strip().lower()
-    value = row[column] if column in row else next((v for name, v in row.items() if name.strip().lower() == key), None)
-    return None if value in ("", []) or (isinstance(value, float) and math.isnan(value)) else value
+    if column in row:
+        value = row[column]
+    else:
+        key = _key(column)
+        value = next((row[name] for name in row if _key(name) == key), None)
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return None if is_nan or value in ("", []) else value
 
 
 def text_of(place: str, row: Row, column: str | None) -> str:
+    """The row's value in a column, as text. A list or a mapping is refused."""
     value = field_of(row, column)
-    if not isinstance(value, str | int | float | None):
+    if value is None:
+        return ""
+    if not isinstance(value, str | int | float):
         raise UserError(f"{place}: the field {column!r} must be text, not {value!r:.60}.")
-    return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def _label(value: Any) -> str:
+    """A label as `GOOD_LABELS` and `BAD_LABELS` spell it, such as thumbs_up for "Thumbs up"."""
+    return re.sub("[ -](?=[a-z])", "_", _key(str(value)))
 
 
 def _holds_messages(column: str, value: Any) -> bool:
     if isinstance(value, str):
-        return column.strip().lower() in CHAT_NAMES and value.lstrip().startswith("[")
+        return _key(column) in CHAT_NAMES and value.lstrip().startswith("[")
     first = value[0] if isinstance(value, list) else value
-    return isinstance(first, dict) and bool({"role", "from"} & first.keys())
+    return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
 def _kind(column: str, value: Any) -> str:
+    """Classes a value as "messages", "dialogue", "text" or "other"."""
     if _holds_messages(column, value):
         return "messages"
-    return "other" if not isinstance(value, str) else "dialogue" if is_dialogue(value) else "text"
+    if not isinstance(value, str):
+        return "other"
+    return "dialogue" if is_dialogue(value) else "text"
+
+
+def _read_cell(place: str, row: Row, column: str | None) -> str | Messages:
+    """Reads a prompt or an answer, which is either text or messages."""
+    value = field_of(row, column)
+    if column and value is not None and _holds_messages(column, value):
+        if isinstance(value, str):
+            value = structured(place, column, value)
+        return read_messages(place, column, value)
+    if not isinstance(value, str | int | float | None):
+        raise UserError(
+            f"{place}: the field {column!r} must be text, or messages with a role and content, not {value!r:.60}."
+        )
+    return text_of(place, row, column)
 
 
 def _flattened(row: Row) -> Row:
-    """OpenAI's preference files keep the messages and the tools below `input`."""
+    """Lifts the messages and the tools out of `input`, where OpenAI's preference files keep them."""
     inner = row.get("input")
     if isinstance(inner, dict) and "messages" in inner:
         return {name: value for name, value in row.items() if name != "input"} | inner
     return row
 
 
-class Layout:
-    """Decided from all the rows of a table, and alike for every step. `answers` is how many the step needs."""
+class ColumnSurvey:
+    """What a pass over all the rows of a table has found in its columns."""
 
-    def __init__(self, name: str, rows: Iterable[Row], flags: DataFlags, template: str | None, answers: int) -> None:
-        self.name, self.flags, self.template, self.needed = name, flags, template, answers
-        self.placeholders = [name for name in template_columns(template) if name.lower() != "prompt"]
-        self.kinds: dict[str, set[str]] = {}  # by column: of its values that are not empty
-        self._clashes: set[str] = set()
-        for row in map(_flattened, rows):
-            self._note(row)
-        self.needs_prompt = not template or len(self.placeholders) < len(template_columns(template))
-        self.prompt = self._find("prompt", self.needs_prompt)
-        self.chosen, self.rejected = self._find("chosen", answers > 0), self._find("rejected", answers > 1)
-        self.chat = None if flags.prompt_column else self._first(CHAT_NAMES)
-        if self._holds(self.prompt, "messages") and not flags.chosen_column and self.chosen == self._named("solution"):
-            self.chosen = None  # beside a chat, that column is there for a reward function
-        if self.prompt == self.chosen:
-            self.prompt = None
-        is_task = (self.prompt or "").strip().lower() in ("instruction", "question") and not flags.prompt_column
-        extra = ("input", "context") if (self.prompt or "").strip().lower() == "instruction" else ("context",)
-        self.context = [column for name in extra if is_task and (column := self._named(name))]
-        self.extras = {part: self._first(names) for part, names in EXTRA_NAMES.items()}
-        self.label = self._first(("label", "kto_tag")) if not self.rejected else None
-        self.is_document = (self.prompt or "").strip().lower() == "text" and not self.chosen
-        self._refuse_what_is_missing()
+    def __init__(self, name: str, rows: Iterable[Row], *, known: set[str], label_names: Iterable[str]) -> None:
+        self.name = name
+        self.kinds: dict[str, set[str]] = {}  # by column: the kinds of its values that are not empty
+        self.labels: dict[str, set[str]] = {_key(name): set() for name in label_names}  # by column: its first labels
+        self._known = known
+        self._spellings: dict[str, list[str]] = {}  # by key: the names under which the rows have that column
+        self._clashes: set[str] = set()  # the columns of rows in which two names differ only in case
+        self._starts_with: dict[tuple[str, str], bool] = {}
+        for row in rows:
+            self._note_values(row)
+            self._note_prefixes(row)
 
-    def _note(self, row: Row) -> None:
-        if len({name.strip().lower() for name in row}) < len(row):
+    def _note_values(self, row: Row) -> None:
+        if len({_key(name) for name in row}) < len(row):
             self._clashes.update(row)
         for name in row:
-            kinds, value = self.kinds.setdefault(name, set()), field_of(row, name)
-            if value not in (None, {}, "[]", "{}"):
-                kinds.add(_kind(name, value))
+            if name not in self.kinds:
+                self.kinds[name] = set()
+                self._spellings.setdefault(_key(name), []).append(name)
+            value = field_of(row, name)
+            if value in EMPTY_VALUES:
+                continue
+            self.kinds[name].add(_kind(name, value))
+            labels = self.labels.get(_key(name))
+            if labels is not None and len(labels) <= len(GOOD_LABELS | BAD_LABELS):
+                labels.add(_label(value))
 
-    def _spellings(self, name: str) -> list[str]:
-        return [column for column in self.kinds if column.strip().lower() == name.strip().lower()]
+    def _note_prefixes(self, row: Row) -> None:
+        texts = {_key(name): text for name, text in row.items() if _key(name) in self._known and isinstance(text, str)}
+        for (name, text), (other, prefix) in itertools.permutations(texts.items(), 2):
+            if text and prefix and self._starts_with.get((name, other), True):
+                self._starts_with[name, other] = len(text) > len(prefix) and text.startswith(prefix)
 
-    def _named(self, name: str) -> str | None:
-        matches = self._spellings(name)
-        if len(matches) > 1 and name not in matches and self._clashes.issuperset(matches):
-            raise UserError(f"{self.name} has the columns {matches}, which differ only in case. Rename one.")
-        return name if name in matches else next(iter(matches), None)
+    def always_starts_with(self, column: str | None, other: str | None) -> bool:
+        """Whether the text in `column` goes on from the text in `other`, in every row that has both."""
+        return self._starts_with.get((_key(column), _key(other)), False)
 
-    def _holds(self, column: str | None, *kinds: str) -> bool:
-        found = {kind for spelling in self._spellings(column) for kind in self.kinds[spelling]} if column else set()
-        return bool(found & set(kinds) if kinds else found)
+    def named(self, name: str) -> str | None:
+        """The table's spelling of the column `name`. None if the table has no such column."""
+        spellings = self._spellings.get(_key(name), [])
+        if name in spellings:
+            return name
+        if len(spellings) > 1 and self._clashes.issuperset(spellings):
+            raise UserError(f"{self.name} has the columns {spellings}, which differ only in case. Rename one.")
+        return spellings[0] if spellings else None
 
-    def _first(self, names: Iterable[str]) -> str | None:
-        return next((column for name in names if self._holds(column := self._named(name))), None)
+    def holds(self, column: str | None, *kinds: str) -> bool:
+        """Whether the column has a value of any of these kinds. With no kinds given, any value counts."""
+        if not column:
+            return False
+        found: set[str] = set()
+        for spelling in self._spellings.get(_key(column), []):
+            found |= self.kinds[spelling]
+        return bool(found.intersection(kinds) if kinds else found)
 
-    def _find(self, part: str, is_needed: bool) -> str | None:
-        """A part that this step does not need still shapes the prompt, but is never the cause of an error."""
-        with suppress(*([] if is_needed else [UserError])):
-            if given := getattr(self.flags, f"{part}_column"):
-                if column := self._named(given):
-                    return column
-                raise UserError(
-                    f"--{part}_column {given}: {self.name} has no such column. It has: {', '.join(self.kinds)}."
-                )
-            for group in USUAL_NAMES[part]:
-                found = [column for name in group if (column := self._named(name))]
-                found = [column for column in found if self._holds(column)] or found[:1]
-                if len(found) > 1:
-                    raise UserError(
-                        f"{self.name} has both {found[0]!r} and {found[1]!r}. Choose one with --{part}_column."
-                    )
-                if found:
-                    return found[0]
+    def first_filled(self, names: Iterable[str]) -> str | None:
+        """The first of these columns that has a value in some row."""
+        for name in names:
+            column = self.named(name)
+            if self.holds(column):
+                return column
         return None
 
+    def listing(self) -> str:
+        return listed(self.kinds, MOST_COLUMNS_SHOWN)
+
+
+class Layout:
+    """Which columns of a table hold the prompt, the answers and the other parts of a `Conversation`.
+
+    The layout is decided from all the rows, and alike for every step. `answers` is how many answers the step needs.
+    """
+
+    def __init__(self, name: str, rows: Iterable[Row], flags: DataFlags, template: str | None, answers: int) -> None:
+        self.name = name
+        self.flags = flags
+        self.template = template
+        self.needed = answers
+        self.columns = ColumnSurvey(
+            name,
+            (_flattened(row) for row in rows),
+            known=known_names(flags, template),
+            label_names=(*LABEL_NAMES, flags.label_column or ""),
+        )
+        template_fields = template_columns(template)
+        self.placeholders = [field for field in template_fields if field.lower() != "prompt"]
+        self.needs_prompt = not template or len(self.placeholders) < len(template_fields)
+
+        self.prompt = self._find("prompt", is_needed=self.needs_prompt)
+        self.chosen = self._find("chosen", is_needed=answers > 0)
+        self.rejected = self._find("rejected", is_needed=answers > 1)
+        self.chat = None if flags.prompt_column else self.columns.first_filled(CHAT_NAMES)
+        prompt_is_chat = self.columns.holds(self.prompt, "messages")
+        if prompt_is_chat and not flags.chosen_column and self.chosen == self.columns.named("solution"):
+            self.chosen = None  # beside a chat, a solution is there for a reward function
+        if self.prompt == self.chosen:
+            self.prompt = None
+
+        self.context = self._find_context()
+        self.extras = {part: self.columns.first_filled(names) for part, names in EXTRA_NAMES.items()}
+        self.label = self._find_label()
+        self.answers_repeat_prompt = self._answers_start_with_prompt()
+        self.is_document = _key(self.prompt) == "text" and not self.chosen
+        self._refuse_what_is_missing()
+
+    def _find(self, part: str, is_needed: bool) -> str | None:
+        """Finds a part's column. A part that the step does not need still shapes the prompt, but causes no error."""
+        try:
+            given = getattr(self.flags, f"{part}_column")
+            return self._given_column(f"--{part}_column", given) if given else self._usual_column(part)
+        except UserError:
+            if is_needed:
+                raise
+            return None
+
+    def _given_column(self, flag: str, name: str) -> str:
+        column = self.columns.named(name)
+        if not column:
+            raise UserError(f"{flag} {name}: {self.name} has no such column. It has: {self.columns.listing()}.")
+        return column
+
+    def _present(self, names: Iterable[str]) -> list[str]:
+        """The table's spellings of those of these columns that it has."""
+        spellings = [self.columns.named(name) for name in names]
+        return [column for column in spellings if column]
+
+    def _usual_column(self, part: str) -> str | None:
+        for group in USUAL_NAMES[part]:
+            present = self._present(group)
+            filled = [column for column in present if self.columns.holds(column)]
+            if len(filled) > 1:
+                raise UserError(
+                    f"{self.name} has both {filled[0]!r} and {filled[1]!r}. Choose one with --{part}_column."
+                )
+            if present:
+                return filled[0] if filled else present[0]
+        return None
+
+    def _find_context(self) -> list[str]:
+        """Finds the columns that hold more of the question, such as Alpaca's input and Dolly's context."""
+        if self.flags.prompt_column:
+            return []
+        return self._present(CONTEXT_NAMES.get(_key(self.prompt), ()))
+
+    def _answers_start_with_prompt(self) -> bool:
+        filled = [column for column in (self.chosen, self.rejected) if self.columns.holds(column)]
+        return bool(filled) and all(self.columns.always_starts_with(column, self.prompt) for column in filled)
+
+    def _find_label(self) -> str | None:
+        """Finds the column that marks answers as good or bad. A column with other values, such as classes, does not."""
+        given = self.flags.label_column
+        column = None
+        if given:
+            column = self._given_column("--label_column", given)
+        elif given is None and not self.rejected:
+            column = self.columns.first_filled(LABEL_NAMES)
+        if not column or column == self.chosen or not self.needed:
+            return None
+        labels = self.columns.labels[_key(column)]
+        others = sorted(labels - GOOD_LABELS - BAD_LABELS)
+        if others and (given or labels & BAD_WORDS):
+            raise UserError(
+                f"{self.name}: the column {column!r} seems to mark good and bad answers, but holds {others[0]!r:.40}. "
+                "Use true and false in it, or pass --label_column '' to train on all rows."
+            )
+        return None if others else column
+
     def _refuse_what_is_missing(self) -> None:
+        columns = self.columns
         for name in self.placeholders:
-            if not self._named(name):
+            if not columns.named(name):
                 origin = "--prompt_template" if self.flags.prompt_template else "The model's saved --prompt_template"
                 raise UserError(
-                    f"{origin} uses {{{name}}}, but {self.name} has no such column. It has: {', '.join(self.kinds)}. "
+                    f"{origin} uses {{{name}}}, but {self.name} has no such column. It has: {columns.listing()}. "
                     "Write {{ and }} for plain braces; --prompt_template '' uses no template."
                 )
-        # Answers that are whole texts hold their own prompt. With other text beside them, that might be the prompt.
-        is_bare_pair = self.rejected and not any(self._holds(column, "text") for column in self.unused())
-        if self.needs_prompt and not (self.prompt or self._holds(self.chosen, "messages", "dialogue") or is_bare_pair):
+        # A pair of whole texts holds its prompt. With another text beside the pair, that text might be the prompt.
+        is_bare_pair = self.rejected and not any(columns.holds(column, "text") for column in self.unused())
+        answers_hold_prompt = is_bare_pair or columns.holds(self.chosen, "messages", "dialogue")
+        if self.needs_prompt and not self.prompt and not answers_hold_prompt:
             raise self._missing("prompt", "prompt")
         if self.needed == 2 and not self.rejected:
             raise self._missing("rejected", "rejected answer, so the data has no pairs")
-        has_own_answer = self.chat or self._holds(self.prompt, "messages") or (self.is_document and self.needed == 1)
-        if self.needed and not self.chosen and not has_own_answer:
+        is_learned_whole = self.is_document and self.needed == 1
+        prompt_holds_answer = self.chat or columns.holds(self.prompt, "messages") or is_learned_whole
+        if self.needed and not self.chosen and not prompt_holds_answer:
             raise self._missing("chosen", "answer")
 
     def _missing(self, part: str, what: str) -> UserError:
-        usual = ", ".join(name for group in USUAL_NAMES[part] for name in group)
+        usual = ", ".join(_usual_names(part))
         return UserError(
-            f"{self.name} has no field for the {what}. Looked for: {usual}. Found: {', '.join(self.kinds)}. "
+            f"{self.name} has no field for the {what}. Looked for: {usual}. Found: {self.columns.listing()}. "
             f"Name it with --{part}_column."
         )
 
     def unused(self) -> list[str]:
-        has_text_answer = self.prompt != self.chat and self._holds(self.chosen, "text", "dialogue", "other")
-        answers = [self.chosen, self.rejected]
-        answers = [c for n, c in enumerate(answers) if n < self.needed or not self.prompt or self._holds(c, "messages")]
-        used = [self.prompt if self.needs_prompt else None, None if has_text_answer else self.chat, *answers]
-        used += [*self.context, *self.extras.values(), *self.placeholders]
-        keys = {column.strip().lower() for column in used if column}
-        return [column for column in self.kinds if column.strip().lower() not in keys]
+        """The columns that play no part in the step's text."""
+        used = [*self.context, *self.extras.values(), *self.placeholders, self.label]
+        if self.needs_prompt:
+            used.append(self.prompt)
+        has_text_answer = self.prompt != self.chat and self.columns.holds(self.chosen, "text", "dialogue", "other")
+        if not has_text_answer:
+            used.append(self.chat)
+        for index, column in enumerate((self.chosen, self.rejected)):
+            shapes_prompt = not self.prompt or self.columns.holds(column, "messages")
+            if index < self.needed or shapes_prompt:
+                used.append(column)
+        used_keys = {_key(column) for column in used if column}
+        return [column for column in self.columns.kinds if _key(column) not in used_keys]
+
+    def _describe_prompt(self) -> str:
+        if self.template:
+            return f"template {self.template!r}"
+        main_column = self.chat if self.chat and not self.chosen else self.prompt
+        origins = [column for column in (main_column, *self.context) if column]
+        if self.columns.holds(self.chosen, "messages") or not origins:
+            origins.append(f"what {self.chosen} has before its answer")
+        return " + ".join(origins)
 
     def describe(self) -> str:
-        prompt = " + ".join(filter(None, [self.chat if self.chat and not self.chosen else self.prompt, *self.context]))
-        if self._holds(self.chosen, "messages") or not prompt:
-            prompt = " + ".join(filter(None, [prompt, f"what {self.chosen} has before its answer"]))
-        parts = {"prompt": f"template {self.template!r}" if self.template else prompt}
-        answers = {
-            "chosen": self.chosen or ("the text itself" if self.is_document else "the last message"),
-            "rejected": self.rejected,
-        }
-        parts |= {part: str(column) for part, column in list(answers.items())[: self.needed]}
-        parts |= {part: column for part, column in self.extras.items() if column}
-        unused = f". Not used in the text: {', '.join(self.unused())}" if self.unused() else ""
-        return ", ".join(f"{part} <- {column}" for part, column in parts.items()) + unused
+        """The line for the log that says where each part comes from, and which columns are not used."""
+        origins = {"prompt": self._describe_prompt()}
+        if self.needed >= 1:
+            without_column = "the text itself" if self.is_document else "the last message"
+            origins["chosen"] = self.chosen or without_column
+            if self.answers_repeat_prompt:
+                origins["chosen"] += ", less the prompt that each answer starts with"
+        if self.needed >= 2:
+            origins["rejected"] = str(self.rejected)
+        for part, column in (self.extras | {"good or bad": self.label}).items():
+            if column:
+                origins[part] = column
+        description = ", ".join(f"{part} <- {origin}" for part, origin in origins.items())
+        if unused := self.unused():
+            description += f". Not used in the text: {listed(unused, MOST_COLUMNS_SHOWN)}"
+        return description
 
-    def _cell(self, place: str, row: Row, column: str | None) -> str | Messages:
-        value = field_of(row, column)
-        if column and value is not None and _holds_messages(column, value):
-            return read_messages(place, column, structured(place, column, value) if isinstance(value, str) else value)
-        if not isinstance(value, str | int | float | None):
-            raise UserError(f"{place}: the field {column!r} must be text or chat messages, not {value!r:.60}.")
-        return text_of(place, row, column)
-
-    def _extra(self, place: str, row: Row, part: str) -> Any:
+    def _read_extra(self, place: str, row: Row, part: str) -> Any:
+        """Reads the list or the mapping that the row has for a part of `EXTRA_NAMES`. None if it has none."""
         column = self.extras[part]
-        return (value := field_of(row, column)) and column and structured(place, column, value)
+        value = field_of(row, column)
+        return structured(place, column, value) if column and value else None
 
-    def _is_unwanted(self, row: Row) -> bool:
-        label = str(field_of(row, self.label)).strip().lower()
-        is_kto = (self.chosen or "").strip().lower() == "completion"
-        return self.label != self.chosen and (label == "false" or (is_kto and label in ("0", "0.0")))
+    def _read_answers(self, place: str, row: Row) -> list[Any]:
+        """Reads the chosen and the rejected answer. A malformed answer that the step does not need counts as empty."""
+        answers = []
+        for index, column in enumerate((self.chosen, self.rejected)):
+            try:
+                answers.append(_read_cell(place, row, column))
+            except UserError:
+                if index < self.needed:
+                    raise
+                answers.append("")
+        return answers
+
+    def _read_context(self, place: str, row: Row) -> dict[str, str]:
+        texts = {column: text_of(place, row, column) for column in self.context}
+        return {column: text for column, text in texts.items() if text.strip()}
+
+    def _is_chat(self, prompt: str | Messages, answers: list[Any]) -> bool:
+        if any(self.extras[part] for part in ("history", "tools", "template arguments")):
+            return True
+        if self.columns.holds(self.chosen, "messages") and not self.columns.holds(self.chosen, "text"):
+            return True
+        return any(isinstance(cell, list) for cell in (prompt, *answers))
 
     def conversation(self, place: str, row: Row) -> Conversation:
-        columns = {name: value for name, value in row.items() if name != self.prompt or not self.needs_prompt}
-        row, answers = _flattened(row), list[Any](["", ""])
-        for number, column in enumerate((self.chosen, self.rejected)):
-            with suppress(*([] if number < self.needed else [UserError])):
-                answers[number] = self._cell(place, row, column)
-        prompt = (
-            self._cell(place, row, self.prompt) if self.needs_prompt or not self._holds(self.prompt, "other") else ""
-        )
+        """Reads a row of the table. `place` names the row in errors."""
+        reward_columns = {name: value for name, value in row.items() if name != self.prompt or not self.needs_prompt}
+        row = _flattened(row)
+        answers = self._read_answers(place, row)
+        prompt: str | Messages = ""
+        if self.needs_prompt or not self.columns.holds(self.prompt, "other"):
+            prompt = _read_cell(place, row, self.prompt)
+        if self.answers_repeat_prompt and isinstance(prompt, str):
+            answers = [answer.removeprefix(prompt) if isinstance(answer, str) else answer for answer in answers]
         if not (prompt and answers[0]):
-            prompt = self._cell(place, row, self.chat) or prompt
-        tools, arguments = self._extra(place, row, "tools"), self._extra(place, row, "template arguments") or {}
+            prompt = _read_cell(place, row, self.chat) or prompt
+
+        tools = self._read_extra(place, row, "tools")
+        arguments = self._read_extra(place, row, "template arguments") or {}
         if not isinstance(arguments, dict):
             raise UserError(f"{place}: the field 'chat_template_kwargs' must be a mapping, not {arguments!r:.60}.")
-        common = Conversation(
+        draft = Conversation(
             prompt,
             system=text_of(place, row, self.extras["system"]),
-            context={column: text for column in self.context if (text := text_of(place, row, column)).strip()},
+            context=self._read_context(place, row),
             tools=read_tools(place, "tools", tools) if tools else None,
             template_kwargs=arguments,
-            is_unwanted=self._is_unwanted(row),
+            is_unwanted=bool(self.label) and _label(field_of(row, self.label)) in BAD_LABELS,
             row=row,
-            columns=columns,
+            columns=reward_columns,
             place=place,
         )
-        only_chats_have = [self.extras[part] for part in ("history", "tools", "template arguments")]
-        has_chat_answers = self._holds(self.chosen, "messages") and not self._holds(self.chosen, "text")
-        if any(only_chats_have) or has_chat_answers or any(isinstance(cell, list) for cell in (prompt, *answers)):
-            return self._chat(
-                common, answers, read_messages(place, "history", self._extra(place, row, "history") or [])
-            )
-        return self._text(common, answers)
+        if not self._is_chat(prompt, answers):
+            return self._as_text(draft, answers)
+        history = read_messages(place, "history", self._read_extra(place, row, "history") or [])
+        return self._as_chat(draft, answers, history)
 
-    def _text(self, common: Conversation, answers: list[str]) -> Conversation:
-        prompt, given = str(common.prompt), [answer for answer in answers if answer]
+    def _as_text(self, draft: Conversation, answers: list[str]) -> Conversation:
+        """Completes the conversation of a text row with its prompt and its answers."""
+        prompt = str(draft.prompt)
         if not self.prompt and self.needs_prompt:
-            shared = os.path.commonprefix(given)
-            if is_dialogue(shared):
-                cue = REPLY_CUE if REPLY_CUE in shared else "Assistant:"
-                prompt = shared[: shared.rindex(cue) + len(cue)]
-            elif len(given) == 2:
-                prompt = shared[: max(map(shared.rfind, " \n"), default=0) + 1].rstrip()
-        if prompt and (not self.prompt or is_dialogue(prompt)):  # the answers may repeat it
+            shared = _prompt_in_texts([answer for answer in answers if answer])
+            if shared is not None:
+                prompt = shared
+        answers_may_repeat_prompt = not self.prompt or is_dialogue(prompt)
+        if prompt and answers_may_repeat_prompt:
             answers = [answer.removeprefix(prompt) for answer in answers]
-        own = tuple(answer if answer.strip() else None for answer in answers)
-        return replace(common, prompt=prompt, answers=own, is_document=self.is_document)
+        filled_answers = tuple(answer if answer.strip() else None for answer in answers)
+        return replace(draft, prompt=prompt, answers=filled_answers, is_document=self.is_document)
 
-    def _chat(self, common: Conversation, answers: list[Any], history: Messages) -> Conversation:
-        given = (
-            common.prompt if isinstance(common.prompt, list) else [message("user", common.prompt)] * bool(common.prompt)
-        )
-        asked = given[:-1] if given and given[-1]["role"] == "assistant" else given
-        chats = [self._whole_chat(common, given, asked, answer) for answer in answers]
+    def _as_chat(self, draft: Conversation, answers: list[Any], history: Messages) -> Conversation:
+        """Completes the conversation of a chat with the messages before the answer, and a whole chat per answer."""
+        given = _prompt_messages(draft)
+        prefill = given[-1]["content"] if self._ends_with_prefill(draft, given, answers) else ""
+        chats = [self._whole_chat(draft, given, _after_prefill(prefill, answer)) for answer in answers]
         if any(chats):
-            asked = _shared_start([chat for chat in chats if chat])
-        elif not self.rejected:
-            chats[0] = _through_last_answer(given)
+            prompt = _shared_start([chat for chat in chats if chat])
+        else:
+            prompt = _without_last_reply(given)
+            if not self.rejected and not prefill:
+                chats[0] = _through_last_answer(given)
 
-        def with_history(chat: Messages) -> Messages:
-            opening = int(bool(chat) and chat[0]["role"] == "system")
-            return chat and chat[:opening] + history + chat[opening:]
-
-        if common.system and asked and asked[0]["role"] == "system" and asked[0]["content"] != common.system:
+        if draft.system and _starts_with_system(prompt) and prompt[0]["content"] != draft.system:
             log.warn(f"Some rows of {self.name} have a system message and another in a column. The message is used.")
-        return replace(common, prompt=with_history(asked), answers=tuple(with_history(chat) or None for chat in chats))
+        whole_chats = tuple(_with_history(chat, history) or None for chat in chats)
+        return replace(draft, prompt=_with_history(prompt, history), answers=whole_chats, prefill=prefill)
 
-    def _whole_chat(self, common: Conversation, given: Messages, asked: Messages, answer: Any) -> Messages:
+    def _ends_with_prefill(self, draft: Conversation, given: Messages, answers: list[Any]) -> bool:
+        """Whether the prompt's last message holds the reply's opening words, and not the answer.
+
+        As in TRL, it does in a column called prompt. The template argument `continue_final_message` overrides that.
+        """
+        if not given or given[-1]["role"] != "assistant" or given[-1].get("tool_calls"):
+            return False
+        if any(isinstance(answer, list) and answer and answer[0]["role"] != "assistant" for answer in answers):
+            return False
+        arguments = json.loads(self.flags.chat_template_kwargs or "{}") | draft.template_kwargs
+        is_prompt = _key(self.prompt) == "prompt" and not self.chat and (any(answers) or not self.needed)
+        return bool(arguments.get(CONTINUES, is_prompt))
+
+    def _whole_chat(self, draft: Conversation, given: Messages, answer: Any) -> Messages:
+        """Joins the prompt's messages with an answer, which is a text, a reply, or a chat that may repeat them."""
         if not answer:
             return []
-        if isinstance(answer, str) or answer[0]["role"] == "assistant":
-            return asked + ([message("assistant", answer)] if isinstance(answer, str) else _through_last_answer(answer))
-        system = given[:1] if given and given[0]["role"] == "system" != answer[0]["role"] else []
-        spoken, repeated = ([one for one in chat if one["role"] != "system"] for chat in (asked, answer))
-        if isinstance(common.prompt, str) or repeated[: len(spoken)] == spoken:
-            return _through_last_answer(system + answer)
+        prompt = _without_last_reply(given)
+        if isinstance(answer, str):
+            return [*prompt, message("assistant", answer)]
+        if answer[0]["role"] == "assistant":
+            return prompt + _through_last_answer(answer)
+
+        spoken = _without_system(prompt)
+        repeats_prompt = _without_system(answer)[: len(spoken)] == spoken
+        if isinstance(draft.prompt, str) or repeats_prompt:
+            if _starts_with_system(given) and not _starts_with_system(answer):
+                answer = [given[0], *answer]
+            return _through_last_answer(answer)
         if given[-1]["role"] == "assistant":
             return _through_last_answer(given + answer)
         raise UserError(
-            f"{common.place}: an answer starts with other messages than those in {self.prompt!r}, so it is unclear "
+            f"{draft.place}: an answer starts with other messages than those in {self.prompt!r}, so it is unclear "
             f"which are the prompt. To take them from the answers, pass --prompt_column {self.chosen}."
         )
 
 
+def _prompt_in_texts(texts: list[str]) -> str | None:
+    """The prompt that whole texts start with: a dialogue through its last cue, or the words that a pair shares."""
+    shared = os.path.commonprefix(texts)
+    if is_dialogue(shared):
+        cue = REPLY_CUE if REPLY_CUE in shared else "Assistant:"
+        return shared[: shared.rindex(cue) + len(cue)]
+    if len(texts) == 2:
+        last_gap = max(shared.rfind(" "), shared.rfind("\n"))
+        return shared[: last_gap + 1].rstrip()
+    return None
+
+
+def _prompt_messages(draft: Conversation) -> Messages:
+    if isinstance(draft.prompt, list):
+        return draft.prompt
+    return [message("user", draft.prompt)] if draft.prompt else []
+
+
+def _starts_with_system(chat: Messages) -> bool:
+    return bool(chat) and chat[0]["role"] == "system"
+
+
+def _without_system(chat: Messages) -> Messages:
+    return [turn for turn in chat if turn["role"] != "system"]
+
+
+def _without_last_reply(chat: Messages) -> Messages:
+    return chat[:-1] if chat and chat[-1]["role"] == "assistant" else chat
+
+
+def _with_history(chat: Messages, history: Messages) -> Messages:
+    """Puts the earlier turns at the start of a chat, after any system message. An empty chat stays empty."""
+    if not chat:
+        return chat
+    start = 1 if _starts_with_system(chat) else 0
+    return chat[:start] + history + chat[start:]
+
+
+def _after_prefill(prefill: str, answer: Any) -> Any:
+    """The answer with the prefill at its start, which it may have there already."""
+    if not answer or not prefill:
+        return answer
+    if isinstance(answer, str):
+        return prefill + answer.removeprefix(prefill)
+    first, *rest = answer
+    content = prefill + first["content"].removeprefix(prefill)
+    return [first | {"content": content}, *rest]
+
+
 def _through_last_answer(chat: Messages) -> Messages:
-    """OpenAI's files give the weight 0 to a reply that is not to be learned."""
-    ends = [at + 1 for at, one in enumerate(chat) if one["role"] == "assistant" and one.get("weight", 1)]
-    return chat[: ends[-1]] if ends else []
+    """Cuts a chat after its last reply that is to be learned. OpenAI's files give the other replies the weight 0."""
+    for index in reversed(range(len(chat))):
+        if chat[index]["role"] == "assistant" and chat[index].get("weight", 1):
+            return chat[: index + 1]
+    return []
 
 
 def _shared_start(chats: list[Messages]) -> Messages:
-    """The messages before the first reply in which the chats differ."""
+    """The messages before the first reply in which the chats differ, or else before their last reply."""
     first = chats[0]
-    same = next((at for at, turns in enumerate(zip(*chats, strict=False)) if turns[0] != turns[-1]), len(first))
-    replies = [at for at, one in enumerate(first) if one["role"] == "assistant"] or [len(first)]
-    return first[: next((at for at in replies if at >= same), replies[-1])]
+    pairs = enumerate(zip(first, chats[-1], strict=False))
+    first_difference = next((index for index, (left, right) in pairs if left != right), len(first))
+    replies = [index for index, turn in enumerate(first) if turn["role"] == "assistant"]
+    if not replies:
+        return first[:]
+    end = next((index for index in replies if index >= first_difference), replies[-1])
+    return first[:end]

@@ -15,23 +15,34 @@ Text = str | None
 
 @dataclass(frozen=True)
 class NamedSet:
+    """How DeepSpeed-Chat reads a data set that it knows by name."""
+
     example: Callable[[Row], Example]
-    eval_split: str | None = None  # with none, a tenth is held back
-    hub_id: str | None = None  # if it is not the name
+    eval_split: str | None = None  # if the set has no such split, a tenth of its rows is held back
+    hub_id: str | None = None  # only where it differs from the set's name
 
 
-def _joined(prompt: Text, chosen: Text, rejected: Text = None, gap: str = "") -> Example:
+def _joined(prompt: Text, chosen: Text, rejected: Text = None, *, gap: str = "") -> Example:
+    """An example whose texts are the prompt, the gap and then each answer."""
     if prompt is None:
         return Example(None)
-    return Example(prompt, *(None if answer is None else prompt + gap + answer for answer in (chosen, rejected)))  # type: ignore[arg-type]
+
+    def after_prompt(answer: Text) -> Text:
+        return None if answer is None else prompt + gap + answer
+
+    return Example(prompt, after_prompt(chosen), after_prompt(rejected))
 
 
 def _dialogue(question: Text, chosen: Text, rejected: Text = None) -> Example:
-    return _joined(None if question is None else f" Human: {question} Assistant:", chosen, rejected, gap=" ")
+    prompt = None if question is None else f" Human: {question} Assistant:"
+    return _joined(prompt, chosen, rejected, gap=" ")
 
 
 def _first(items: list[Any], key: str | None = None) -> Text:
-    return (items[0][key] if key else items[0]) if items else None
+    """The first item, or its field `key`. None if there are no items."""
+    if not items:
+        return None
+    return items[0][key] if key else items[0]
 
 
 def _verbatim(row: Row) -> Example:
@@ -70,13 +81,15 @@ def _mkqa(language: str, row: Row) -> Example:
 
 
 def _json_file(row: Row) -> Example:
-    return _joined(None if row["prompt"] is None else f" {row['prompt']}", row.get("chosen"), row.get("rejected"), " ")
+    prompt = None if row["prompt"] is None else f" {row['prompt']}"
+    return _joined(prompt, row.get("chosen"), row.get("rejected"), gap=" ")
 
 
 LOCAL_JSON = "local/jsonfile"
 
 
 def named_set(data_path: str) -> "NamedSet | type[PromptRawDataset] | None":
+    """The entry of `NAMED_SETS` that a --data_path value names, if it names any."""
     return next((entry for name, entry in NAMED_SETS.items() if name in data_path), None)
 
 

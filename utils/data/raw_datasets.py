@@ -6,10 +6,15 @@ from dschat.utils.data.files import load_splits
 
 
 class PromptRawDataset:
-    """Each `get_` method may return None, for a row or a data set that has no such part."""
+    """The base class of a data set that lays out its rows itself.
+
+    Each `get_` method may return None, for a row or a data set that has no such part.
+    """
 
     def __init__(self, output_path: str, seed: int, local_rank: int, dataset_name: str) -> None:
-        self.output_path, self.seed, self.local_rank = output_path, seed, local_rank
+        self.output_path = output_path
+        self.seed = seed
+        self.local_rank = local_rank
         if dataset_name and "local/jsonfile" not in dataset_name:
             self.raw_datasets = load_splits(dataset_name)
 

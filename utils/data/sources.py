@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from dschat.utils import log
-from dschat.utils.config import DataFlags
 from dschat.utils.data.conversation import Conversation
 from dschat.utils.data.files import EXCEL_SUFFIXES, TABLE_SUFFIXES, is_saved_dataset, load_splits, read_rows
 from dschat.utils.data.folders import EVAL_SPLITS, files_by_split, listed
@@ -17,19 +16,24 @@ from dschat.utils.data.format import Example, Format
 from dschat.utils.data.layout import Layout, known_names
 from dschat.utils.data.named import LOCAL_JSON, NAMED_SETS, NamedSet, named_set
 from dschat.utils.data.table_rows import data_sheets, excel_rows
-from dschat.utils.data.text_lines import PlacedRows, kind_of
+from dschat.utils.data.text_lines import PlacedRows, Row, kind_of
 from dschat.utils.errors import UserError, brief
+from dschat.utils.flags.shared import DataFlags
 from dschat.utils.job import watchdog
-from dschat.utils.model.files.tokenizer import Tokenizer
 from dschat.utils.user_code import load_from_file
 
+# A table and a set of examples are functions that start a new pass, so that they can be read several times.
 Table = Callable[[], PlacedRows]
-Examples = Callable[[], Iterator[tuple[str, Example]]]  # each with its place; it can be gone through again
+Examples = Callable[[], Iterator[tuple[str, Example]]]  # each example comes with its place
 CHECKOUT = Path(__file__).resolve().parents[2]
+WITH_SPLIT = re.compile(r"(.+)@([\w. -]+)")  # NAME@SPLIT
+USER_CLASS = re.compile(r"(.+?\.py):(\w*)(?::(.*))?")  # file.py:Class[:PATH]
 
 
 @dataclass(frozen=True)
 class Source:
+    """The examples that a --data_path value names. `eval` is None if the data has no evaluation split."""
+
     train: Examples
     eval: Examples | None
 
@@ -39,14 +43,33 @@ def _numbered(name: str, rows: Any) -> PlacedRows:
 
 
 def _verbatim(place: str, example: Example, row: Any) -> Conversation:
-    """A named set or a subclass has laid out its own texts."""
+    """The conversation of a row whose texts a named set or a `PromptRawDataset` has laid out already."""
     columns = {name: value for name, value in row.items() if name != "prompt"} if isinstance(row, dict) else {}
-    answers = example.chosen or None, example.rejected or None
+    answers = (example.chosen or None, example.rejected or None)
     return Conversation(example.prompt or "", answers, is_verbatim=True, columns=columns, place=place)
 
 
 def _lines_as_rows(table: Table) -> PlacedRows:
-    return ((place, {"text": row["text"].removesuffix("\n")}) for place, row in table() if row["text"].strip())
+    """Each line of a text file that is not blank is a row, without its line break."""
+    for place, row in table():
+        if row["text"].strip():
+            yield place, {"text": row["text"].removesuffix("\n")}
+
+
+def _tables_of_file(
+    file: Path, encoding: str, known: Collection[str], suffixes: tuple[str, ...]
+) -> dict[str, list[Table]]:
+    if kind_of(file) in EXCEL_SUFFIXES:
+        return {sheet: [partial(excel_rows, file, known, sheet)] for sheet in data_sheets(file, known)}
+    table = partial(read_rows, file, encoding, known)
+    if kind_of(file) == ".txt" and ".txt" not in suffixes:
+        return {"train": [partial(_lines_as_rows, table)]}
+    return {"train": [table]}
+
+
+def _tables_of_splits(name: str, splits: Mapping[str, Any]) -> dict[str, list[Table]]:
+    """Wraps the splits that the datasets library has loaded."""
+    return {split: [partial(_numbered, f"{name} ({split})", rows)] for split, rows in splits.items()}
 
 
 def find_tables(
@@ -56,38 +79,49 @@ def find_tables(
     config_name: str | None = None,
     suffixes: tuple[str, ...] = TABLE_SUFFIXES,
 ) -> dict[str, list[Table]]:
-    """By split. A workbook's sheets count as splits.
+    """Finds the tables of a file, a folder or a hub data set, by split. A workbook's sheets count as splits.
 
     `name` may end in `:CONFIGURATION`, for a hub set or its download, and then in `@SPLIT`, to use that split alone.
     """
     path = Path(name).expanduser()
-    if path.is_file() and kind_of(path) in EXCEL_SUFFIXES:
-        return {sheet: [partial(excel_rows, path, known, sheet)] for sheet in data_sheets(path, known)}
-    if path.is_file() and kind_of(path) == ".txt" and ".txt" not in suffixes:
-        return {"train": [partial(_lines_as_rows, partial(read_rows, path, encoding, known))]}
     if path.is_file():
-        return {"train": [partial(read_rows, path, encoding, known)]}
-    if not path.exists() and (chosen := re.fullmatch(r"(.+)@([\w. -]+)", name)):
-        splits = find_tables(chosen[1], encoding, known, config_name, suffixes)
-        if chosen[2] not in splits:
-            raise UserError(f"The data {chosen[1]} has no split {chosen[2]}, only {', '.join(splits)}.")
-        return {"train": splits[chosen[2]]}
-    if not path.exists() and ":" in name and (folder := Path(name.rpartition(":")[0]).expanduser()).is_dir():
-        path, config_name = folder, name.rpartition(":")[2]
-    if not path.exists() and (
-        path.is_absolute() or name.startswith(".") or kind_of(path) in suffixes or name.count("/") > 1
-    ):
-        raise UserError(f"The data {name} does not exist.")
-    if not path.exists() or is_saved_dataset(path):
-        place, _, configuration = (str(path), "", "") if path.exists() else name.partition(":")
-        loaded = load_splits(place, configuration or config_name)
-        return {split: [partial(_numbered, f"{name} ({split})", rows)] for split, rows in loaded.items()}
-    splits_of_files = files_by_split(path, config_name, suffixes).items()
-    return {split: [partial(read_rows, file, encoding, known) for file in files] for split, files in splits_of_files}
+        return _tables_of_file(path, encoding, known, suffixes=suffixes)
+
+    with_split = WITH_SPLIT.fullmatch(name)
+    if with_split and not path.exists():
+        whole_name, split = with_split.groups()
+        tables = find_tables(whole_name, encoding, known, config_name=config_name, suffixes=suffixes)
+        if split not in tables:
+            raise UserError(f"The data {whole_name} has no split {split}, only {', '.join(tables)}.")
+        return {"train": tables[split]}
+
+    if ":" in name and not path.exists():
+        folder_name, _, configuration = name.rpartition(":")
+        folder = Path(folder_name).expanduser()
+        if folder.is_dir():
+            path = folder
+            config_name = configuration
+
+    if not path.exists():
+        is_no_hub_id = path.is_absolute() or name.startswith(".") or kind_of(path) in suffixes or name.count("/") > 1
+        if is_no_hub_id:
+            raise UserError(f"The data {name} does not exist.")
+        hub_id, _, configuration = name.partition(":")
+        return _tables_of_splits(name, load_splits(hub_id, configuration or config_name))
+    if is_saved_dataset(path):
+        return _tables_of_splits(name, load_splits(str(path), config_name))
+
+    tables = {}
+    for split, files in files_by_split(path, config_name, suffixes).items():
+        tables[split] = [partial(read_rows, file, encoding, known) for file in files]
+    return tables
 
 
 def training_split(name: str, splits: Collection[str]) -> str:
-    candidates = ["train"] if "train" in splits else [split for split in splits if "train" in split] or list(splits)
+    """The split called train, or else the only split with that word in its name, or else the only split."""
+    if "train" in splits:
+        return "train"
+    candidates = [split for split in splits if "train" in split] or list(splits)
     if len(candidates) > 1:
         raise UserError(
             f"The data {name} has no split called train, only {', '.join(splits)}. "
@@ -97,40 +131,67 @@ def training_split(name: str, splits: Collection[str]) -> str:
 
 
 def prompt_record(flags: DataFlags, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The start of what is saved with a model; its `Format` adds the rest. `saved` is that of the model before."""
+    """Starts the record that is saved with a model; its `Format` adds the rest. `saved` is the old model's record."""
     template = saved.get("prompt_template") if flags.prompt_template is None else flags.prompt_template
     is_plain = not any(named_set(name) or ".py:" in name for name in flags.data_path)
     return {"prompt_template": template or None, "plain_prompts": is_plain}
 
 
-class SourceReader:
-    """`answers` is how many the step needs from a row: 0, 1 or 2."""
+def _call_user_code(place: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{place}: {function.__name__} raised {type(error).__name__}: {brief(error)}") from None
 
-    def __init__(
-        self, flags: DataFlags, tokenizer: Tokenizer, template: str | None, answers: int, format: Format | None = None
-    ) -> None:
-        self.flags, self.tokenizer, self.template, self.answers = flags, tokenizer, template, answers
-        self.format = format or Format(tokenizer, template).with_flags(flags)
+
+def _rows_with_heartbeat(table: Table) -> Iterator[Row]:
+    for _, row in table():
+        watchdog.beat()
+        yield row
+
+
+class SourceReader:
+    """Opens --data_path values as examples in a model's format.
+
+    `answers` is how many answers the step needs from a row: 0, 1 or 2.
+    """
+
+    def __init__(self, flags: DataFlags, format: Format, answers: int) -> None:
+        self.flags = flags
+        self.format = format
+        self.template = format.prompt_template
+        self.answers = answers
         self._layouts: dict[Table, Layout | None] = {}
 
     def open(self, name: str) -> Source:
-        if match := re.fullmatch(r"(.+?\.py):(\w*)(?::(.*))?", name):
-            return self._from_class(load_from_file(match[1], match[2], "--data_path"), match[3] or "", name)
+        """Finds the splits of a --data_path value. Their rows are read only when their examples are asked for."""
+        if match := USER_CLASS.fullmatch(name):
+            file, class_name, path = match.groups()
+            return self._from_class(load_from_file(file, class_name, "--data_path"), path or "", name)
         named = named_set(name)
         if isinstance(named, type):
             return self._from_class(named, name, name)
+
+        flags = self.flags
         tables = self._tables(name, named)
         train = training_split(name, tables)
-        held_out = next((s for s in ([named.eval_split] if named else EVAL_SPLITS) if s in tables and s != train), None)
-        flags = self.flags
-        if unused := [split for split in tables if split not in (train, None if flags.eval_data_path else held_out)]:
+        eval_splits = [named.eval_split] if named else EVAL_SPLITS
+        held_out = next((split for split in eval_splits if split in tables and split != train), None)
+        used = [train] if flags.eval_data_path else [train, held_out]
+        unused = [split for split in tables if split not in used]
+        if unused:
             log.say_once(f"Splits of {name} that are not used: {listed(unused)}.")
-        has_own_layout = flags.prompt_column or flags.chosen_column or flags.rejected_column or flags.prompt_template
-        read = partial(self._by_name, name, named) if named and not has_own_layout else self._by_columns
-        return Source(partial(read, tables[train]), partial(read, tables[held_out]) if held_out else None)
+
+        flags_set_layout = flags.prompt_column or flags.chosen_column or flags.rejected_column or flags.prompt_template
+        read = partial(self._by_name, name, named) if named and not flags_set_layout else self._by_columns
+        eval_examples = partial(read, tables[held_out]) if held_out else None
+        return Source(partial(read, tables[train]), eval_examples)
 
     def _tables(self, name: str, named: NamedSet | None) -> dict[str, list[Table]]:
-        find = partial(find_tables, encoding=self.flags.data_encoding, known=known_names(self.flags, self.template))
+        known = known_names(self.flags, self.template)
+        find = partial(find_tables, encoding=self.flags.data_encoding, known=known)
         if Path(name).exists() or not named:
             return find(name)
         if named is not NAMED_SETS[LOCAL_JSON]:
@@ -138,30 +199,27 @@ class SourceReader:
         folder = Path("data") if Path("data/train.json").exists() else CHECKOUT / "data"
         return {split: find(str(folder / f"{split}.json"))["train"] for split in ("train", "eval")}
 
-    def _layout(self, table: Table) -> Layout | None:
-        """From a pass of its own over the whole table. None if that has no rows."""
-
-        def rows() -> Iterator[dict[str, Any]]:
-            for _, row in table():
-                watchdog.beat()
-                yield row
-
-        if table not in self._layouts:
-            name = next((place.rpartition(", ")[0] for place, _ in table()), None)
-            self._layouts[table] = layout = (
-                Layout(name, rows(), self.flags, self.template, self.answers) if name else None
-            )
-            if layout:
-                log.say_once(f"Columns of {name}: {layout.describe()}")
-        return self._layouts[table]
+    def _find_layout(self, table: Table) -> Layout | None:
+        """Decides the layout in a pass over the whole table. None if the table has no rows."""
+        name = next((place.rpartition(", ")[0] for place, _ in table()), None)
+        if not name:
+            return None
+        rows = _rows_with_heartbeat(table)
+        layout = Layout(name, rows, self.flags, template=self.template, answers=self.answers)
+        log.say_once(f"Columns of {name}: {layout.describe()}")
+        return layout
 
     def _by_columns(self, tables: list[Table]) -> Iterator[tuple[str, Example]]:
+        """Yields examples that are laid out as each table's columns suggest."""
         for table in tables:
-            if layout := self._layout(table):
+            if table not in self._layouts:
+                self._layouts[table] = self._find_layout(table)
+            if layout := self._layouts[table]:
                 for place, row in table():
                     yield place, self.format.render(layout.conversation(place, row), self.answers)
 
     def _by_name(self, name: str, named: NamedSet, tables: list[Table]) -> Iterator[tuple[str, Example]]:
+        """Yields examples that are laid out as DeepSpeed-Chat lays out this set."""
         log.say_once(f"Columns of {name}: as in DeepSpeed-Chat")
         for table in tables:
             for place, row in table():
@@ -173,29 +231,27 @@ class SourceReader:
                     raise UserError(f"{place} is not laid out like a row of {name}: {error}") from None
                 yield place, self.format.render(conversation, self.answers)
 
-    def _from_class(self, cls: Any, path: str, name: str) -> Source:
-        log.say_once(f"Columns of {name}: by the methods of {cls.__name__}")
+    def _by_methods(self, name: str, dataset: Any, rows: Any) -> Iterator[tuple[str, Example]]:
+        """Yields examples that are laid out by the methods of a `PromptRawDataset`."""
         methods = ("get_prompt", "get_prompt_and_chosen", "get_prompt_and_rejected")[: 1 + self.answers]
+        for place, row in _numbered(name, rows):
+            texts = [_call_user_code(place, getattr(dataset, method), row) for method in methods]
+            for method, text in zip(methods, texts, strict=True):
+                if not isinstance(text, str | None):
+                    raise UserError(f"{place}: {method} must return text or None.")
+            conversation = _verbatim(place, Example(*texts), row)
+            yield place, self.format.render(conversation, self.answers)
 
-        def call(place: str, function: Callable[..., Any], *arguments: Any) -> Any:
-            try:
-                return function(*arguments)
-            except UserError:
-                raise
-            except Exception as error:
-                raise UserError(f"{place}: {function.__name__} raised {type(error).__name__}: {brief(error)}") from None
-
-        def read(rows: Any) -> Iterator[tuple[str, Example]]:
-            for place, row in _numbered(name, rows):
-                texts = [call(place, getattr(dataset, method), row) for method in methods]
-                if wrong := [m for m, text in zip(methods, texts, strict=True) if not isinstance(text, str | None)]:
-                    raise UserError(f"{place}: {wrong[0]} must return text or None.")
-                yield place, self.format.render(_verbatim(place, Example(*texts), row), self.answers)
-
-        dataset = call(
-            name, cls, self.flags.data_output_path, self.flags.seed, int(os.environ.get("LOCAL_RANK", -1)), path
-        )
-        train, held_out = call(name, dataset.get_train_data), call(name, dataset.get_eval_data)
-        if train is None:
+    def _from_class(self, cls: Any, path: str, name: str) -> Source:
+        """Opens a subclass of `PromptRawDataset`. `path` is the last argument of its constructor."""
+        log.say_once(f"Columns of {name}: by the methods of {cls.__name__}")
+        local_rank = int(os.environ.get("LOCAL_RANK", -1))
+        arguments = (self.flags.cache_folder, self.flags.seed, local_rank, path)
+        dataset = _call_user_code(name, cls, *arguments)
+        train_rows = _call_user_code(name, dataset.get_train_data)
+        eval_rows = _call_user_code(name, dataset.get_eval_data)
+        if train_rows is None:
             raise UserError(f"{name}: get_train_data returned None.")
-        return Source(partial(read, train), None if held_out is None else partial(read, held_out))
+        read = partial(self._by_methods, name, dataset)
+        eval_examples = None if eval_rows is None else partial(read, eval_rows)
+        return Source(partial(read, train_rows), eval_examples)

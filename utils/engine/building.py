@@ -6,22 +6,25 @@ from functools import partial
 import torch
 
 from dschat.utils import log
-from dschat.utils.config import RunConfig
+from dschat.utils.chunks import Chunks
+from dschat.utils.configs import ComputeConfig, OptimizerConfig
 from dschat.utils.engine import zero
 from dschat.utils.engine.frozen import Frozen
 from dschat.utils.engine.trained import Trained
 from dschat.utils.job import ranks, watchdog
-from dschat.utils.model.checks import check_training_paths, short_copy
+from dschat.utils.model.checks.training import check_training_paths, short_copy
 from dschat.utils.model.compiling import compile_layers
 from dschat.utils.model.experts import quantize_experts
-from dschat.utils.model.families import family_of
+from dschat.utils.model.families import family_of, output_width
 from dschat.utils.model.files.loading import load_mapped, place, quiet_transformers, reference_of
-from dschat.utils.model.lora import adapters_off, routed_weights
+from dschat.utils.model.lora import adapters_off, lora_layers, routed_weights
 from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel, has_dropout
-from dschat.utils.model.spec import ModelSpec
-from dschat.utils.packing import Chunks
+from dschat.utils.model.precision import auto_dtype
+from dschat.utils.model.small_sums import kernels_pass
+from dschat.utils.model.spec import ModelSpec, Tuning
+from dschat.utils.model.value_head import ValueHead
 from dschat.utils.rollout.decode_check import DESCRIPTIONS, check_decoding
-from dschat.utils.rollout.sampler import Sampling
+from dschat.utils.rollout.sampling import Sampling
 
 PACKINGS = {
     "varlen": "fast path (packed, flash attention)",
@@ -32,37 +35,54 @@ PACKINGS = {
 
 @dataclass(frozen=True)
 class Builder:
-    config: RunConfig
+    """Builds a run's models. Given a `Sampling`, it also checks how the model can decode with that."""
+
+    config: ComputeConfig
     chunks: Chunks
-    updates: int
+    optimizer: OptimizerConfig = OptimizerConfig()
+    sequence_tokens: int = 0  # at the longest
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type that the run's models usually have."""
         return ranks.resolve_dtype(self.config.dtype)
+
+    def _dtype_of(self, spec: ModelSpec) -> torch.dtype:
+        """Models from one source, such as an actor and its reference, get the same type."""
+        if spec.source.run_dtype is None:
+            is_open = self.config.dtype == "auto" and self.config.grad_accum_dtype != "bf16"
+            with quiet_transformers():
+                spec.source.run_dtype = auto_dtype(spec) if is_open else self.dtype
+        return spec.source.run_dtype
 
     def _load(self, spec: ModelSpec, with_dropout: bool = False, sampling: Sampling | None = None) -> PackedModel:
         watchdog.enter(f"loading the {spec.role}")
         zero.require_support(self.dtype)
+        dtype = self._dtype_of(spec)
         torch.manual_seed(self.config.seed)
-        model = load_mapped(spec, self.dtype, ranks.device())
+        model = load_mapped(spec, dtype, ranks.device())
+        if lora_layers(model):
+            kernels_pass(dtype, ranks.device())
         if not isinstance(model, Classifier):
             with quiet_transformers():
                 self._choose_paths(model, spec, with_dropout, sampling)
-        if spec.four_bit_experts and model.paths.own_experts:
-            quantize_experts(model, self.dtype, ranks.device())
-        if spec.four_bit and any(own.ndim == 3 for own in routed_weights(model)):
+        if spec.four_bit_experts and model.paths.grouped_experts:
+            quantize_experts(model, dtype, ranks.device())
+        if spec.four_bit and any(weight.ndim == 3 for weight in routed_weights(model)):
             cause = "dschat does not run them itself" if spec.four_bit_experts else "of --train_experts"
             log.warn(f"--load_in_4bit leaves the {spec.role}'s experts as they are, because {cause}.")
+        if spec.only_real_tokens and isinstance(model, LanguageModel):
+            model.vocabulary = spec.vocabulary
         if spec.zero_stage == 3:
-            zero.shard(model, self.dtype, spec.offload)
+            zero.shard(model, dtype, spec.offload)
         else:
-            place(model, self.dtype, ranks.device())
+            place(model, dtype, ranks.device())
         return model
 
     def _choose_paths(self, model: PackedModel, spec: ModelSpec, with_dropout: bool, sampling: Sampling | None) -> None:
-        short = short_copy(model, self.dtype, ranks.device())
+        short = short_copy(model, self._dtype_of(spec), ranks.device())
         short.paths = check_training_paths(short, spec.role, with_dropout)
-        if 0 < model.rope_switch < getattr(self.config, "sequence_tokens", 0):  # which the plan expects
+        if 0 < model.rope_switch < self.sequence_tokens:  # which the plan expects
             log.say(f"Past {model.rope_switch} tokens, the {spec.role}'s rope changes, so sequences share no tokens.")
             short.paths = replace(short.paths, prefix_trees=False)
         line = f"The {spec.role} is {family_of(model.model).name}. Batches: {PACKINGS[short.paths.packing]}."
@@ -82,13 +102,28 @@ class Builder:
                 f"The {spec.role} trains with dropout, so its result depends on the ranks and the micro-batches, "
                 "and training computes shared tokens again for each sequence."
             )
-        return Trained.of(model, spec, self.config, self.updates, with_dropout)
+        assert spec.tuning is not None
+        return Trained(
+            model,
+            spec.role,
+            spec.tuning,
+            self.optimizer,
+            stage=spec.zero_stage,
+            offload=spec.offload,
+            grad_accum_dtype="fp32" if self.chunks.fp32_sums else self.config.grad_accum_dtype,
+            with_dropout=with_dropout,
+        )
+
+    def value_head(self, actor: ModelSpec, tuning: Tuning) -> Trained:
+        """A critic that is a line through the actor's last hidden states."""
+        head = ValueHead(output_width(actor.source.config)).to(ranks.device())
+        return Trained(head, "value head", tuning, self.optimizer, grad_accum_dtype=self.config.grad_accum_dtype)
 
     def trained(self, spec: ModelSpec, with_dropout: bool = True, sampling: Sampling | None = None) -> Trained:
         return self._engine(self._load(spec, with_dropout, sampling), spec, with_dropout)
 
     def frozen(self, spec: ModelSpec, sampling: Sampling | None = None) -> Frozen:
-        return Frozen.of(self._load(spec, sampling=sampling), spec, self.dtype)
+        return Frozen.of(self._load(spec, sampling=sampling), spec, self._dtype_of(spec))
 
     def trained_with_reference(
         self, spec: ModelSpec, reference: ModelSpec, with_dropout: bool = True, sampling: Sampling | None = None
@@ -99,10 +134,11 @@ class Builder:
                 return trained, Frozen(trained.module, trained, partial(adapters_off, trained.module))
             return trained, self.frozen(reference)
         model = self._load(spec, with_dropout, sampling)
-        copy, shared = reference_of(model), set(model.parameters())
-        own = [parameter for parameter in copy.parameters() if parameter not in shared]
-        log.say(f"The reference shares the {spec.role}'s frozen weights, and copies {sum(map(torch.numel, own)):,}.")
+        copy = reference_of(model)
+        shared = set(model.parameters())
+        copied = [parameter for parameter in copy.parameters() if parameter not in shared]
+        log.say(f"The reference shares the {spec.role}'s frozen weights, and copies {sum(map(torch.numel, copied)):,}.")
         if self.config.compile_layers:
             compile_layers(copy, reference)
-        frozen = Frozen.of(copy, reference, self.dtype, own)
+        frozen = Frozen.of(copy, reference, self._dtype_of(spec), copied)
         return self._engine(model, spec, with_dropout), frozen

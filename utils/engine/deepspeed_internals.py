@@ -14,15 +14,18 @@ from dschat.utils.overriding import overridden
 
 def skip_shared_memory_op() -> None:
     """On CPU, `init_distributed` would spend minutes compiling an op that only inference uses."""
-    import deepspeed
+    import deepspeed.comm.torch as backend
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    backend.build_shm_op = lambda: None  # marking the op as incompatible would first probe all ops, for over a second
 
 
 @contextmanager
 def building_alone(op: str) -> Iterator[None]:
-    """torch marks a build with a file that outlives a kill, and waits on it for ever. Our lock ends with its process,
-    so whoever holds it may remove that file."""
+    """Holds a lock on the build of a DeepSpeed op.
+
+    torch marks a build with a file that outlives a kill, and waits on it for ever. Our lock ends with its process, so
+    whoever holds it may remove that file.
+    """
     from torch.utils.cpp_extension import _get_build_directory
 
     folder = Path(_get_build_directory(op, verbose=False))
@@ -41,6 +44,7 @@ def local_part(parameter: Any) -> Tensor:
 
 
 def whole_shape(parameter: Any) -> Any:
+    """The parameter's shape when it is gathered."""
     return parameter.ds_shape if is_sharded(parameter) else parameter.shape
 
 
@@ -60,28 +64,52 @@ class Fragment(NamedTuple):
     size: int
 
     def of(self, like_master: Tensor) -> Tensor:
+        """This fragment's view of the master, or of a tensor that is laid out like it, such as a moment of Adam."""
         return like_master.detach().view(-1)[self.offset : self.offset + self.size]
 
 
 def fragments(engine: Any, optimizer: Any, parameters: Iterable[Any]) -> dict[Tensor, Fragment]:
     """What this rank's optimizer steps of each parameter. Under stages 1 and 2, that can be none of it."""
-    masters, wrapper, found = master_weights(engine, optimizer), engine.optimizer, {}
+    masters = master_weights(engine, optimizer)
     if engine.zero_optimization_stage() == 0:
-        own = masters if wrapper is optimizer else [one for group in wrapper.fp16_groups for one in group]
-        return {one: Fragment(master, 0, 0, one.numel()) for one, master in zip(own, masters, strict=True)}
-    for one in parameters:
-        if is_sharded(one):
-            group, offset, size = wrapper.grad_position[wrapper.get_param_id(one)]
-            start = min(engine.global_rank * size, one.ds_numel)
-            found[one] = Fragment(masters[group], offset, start, min(size, one.ds_numel - start))
-        elif mapping := one._hp_mapping:
-            inside, place = mapping.lp_fragment_address, mapping.hp_fragment_address
-            found[one] = Fragment(masters[mapping.param_group_index], place.start, inside.start, inside.numel)
+        return _whole_parameters(engine, optimizer, masters)
+    found = {}
+    for parameter in parameters:
+        if is_sharded(parameter):
+            found[parameter] = _stage_3_fragment(engine, parameter, masters)
+        elif mapping := parameter._hp_mapping:
+            found[parameter] = Fragment(
+                master=masters[mapping.param_group_index],
+                offset=mapping.hp_fragment_address.start,
+                start=mapping.lp_fragment_address.start,
+                size=mapping.lp_fragment_address.numel,
+            )
     return found
 
 
+def _whole_parameters(engine: Any, optimizer: Any, masters: list[Tensor]) -> dict[Tensor, Fragment]:
+    """The fragments under stage 0. Unless DeepSpeed has wrapped the optimizer, each parameter is its master."""
+    if engine.optimizer is optimizer:
+        parameters = masters
+    else:
+        parameters = [parameter for group in engine.optimizer.fp16_groups for parameter in group]
+    return {
+        parameter: Fragment(master, offset=0, start=0, size=parameter.numel())
+        for parameter, master in zip(parameters, masters, strict=True)
+    }
+
+
+def _stage_3_fragment(engine: Any, parameter: Any, masters: list[Tensor]) -> Fragment:
+    """This rank's shard of the parameter, without its padding."""
+    wrapper = engine.optimizer
+    group, offset, shard_size = wrapper.grad_position[wrapper.get_param_id(parameter)]
+    start = min(engine.global_rank * shard_size, parameter.ds_numel)
+    size = min(shard_size, parameter.ds_numel - start)
+    return Fragment(masters[group], offset=offset, start=start, size=size)
+
+
 def loss_scaler_state(engine: Any) -> dict[str, Any]:
-    """Live: writing to it sets the scaler."""
+    """The attributes of fp16's loss scaler. They are not a copy: writing to them sets the scaler."""
     return vars(engine.optimizer.loss_scaler) if engine.fp16_enabled() else {}
 
 
@@ -98,7 +126,10 @@ def skip_overflow_search(engine: Any) -> None:
 
 @contextmanager
 def without_hooks(model: nn.Module) -> Iterator[None]:
-    """ZeRO-3's hooks make collective calls even on gathered weights, which would hang ranks of unequal lengths."""
+    """Takes DeepSpeed's forward hooks off the model for the length of the block.
+
+    ZeRO-3's hooks make collective calls even on gathered weights, which would hang ranks of unequal lengths.
+    """
     with ExitStack() as stack:
         for module in model.modules():
             for name in ("_forward_pre_hooks", "_forward_hooks"):

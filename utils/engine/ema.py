@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dschat.utils.engine import deepspeed_internals as internals
 from dschat.utils.engine import zero
-from dschat.utils.engine.pieces import Piece, Pieces, stored_name
+from dschat.utils.engine.pieces import Piece, Pieces
 from dschat.utils.engine.trained import Trained
 from dschat.utils.job import ranks
 
@@ -16,10 +16,14 @@ DECAY_PER_BATCH = 0.992
 
 
 class WeightAverage:
-    """In fp32, since steps this small vanish in 16 bits. Sharded and offloaded like the model."""
+    """A moving average of a model's trained weights. It is in fp32, since steps this small vanish in 16 bits.
+
+    It is sharded and offloaded like the model.
+    """
 
     def __init__(self, model: Trained, offload: bool) -> None:
-        self.module, self.parameters = model.module, model.parameters
+        self.module = model.module
+        self.parameters = model.parameters
         self.decay = DECAY_PER_BATCH
         self.parts = {
             name: internals.local_part(parameter).to("cpu" if offload else None, torch.float32, copy=True)
@@ -36,11 +40,12 @@ class WeightAverage:
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         for name, part in self.parts.items():
-            part.copy_(zero.own_part(self.parameters[name], weights[stored_name(name, weights)]))
+            part.copy_(zero.shard_of(self.parameters[name], weights[name]))
 
     def pieces(self) -> Iterator[tuple[str, Piece]]:
         for name, part in self.parts.items():
-            shape, start = internals.whole_shape(self.parameters[name]), ranks.rank() * part.numel()
+            shape = internals.whole_shape(self.parameters[name])
+            start = ranks.rank() * part.numel()
             if start < shape.numel():  # where it is not sharded, that is on the first rank alone
                 yield f"weights/{name}", Piece(part.reshape(-1)[: shape.numel() - start], start, shape, part.dtype)
 
@@ -50,9 +55,3 @@ class WeightAverage:
 
     def load_pieces(self, stored: Pieces, counters: dict[str, Any]) -> None:
         self.load_weights(stored.below("weights"))
-
-    def rank_state(self) -> dict[str, Any]:
-        return {}
-
-    def load_rank_state(self, state: dict[str, Any]) -> None:
-        """The weights are all the state there is."""

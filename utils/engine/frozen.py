@@ -17,19 +17,22 @@ from dschat.utils.model.spec import ModelSpec
 
 @dataclass(frozen=True)
 class Frozen:
-    """Call it inside `ready()`, which brings offloaded weights in or switches adapters off."""
+    """A model that does not train. Call it inside `ready()`, which brings weights in or switches adapters off."""
 
     module: PackedModel
     forward: Callable[..., Any]
     ready: Callable[[], AbstractContextManager[Any]] = nullcontext
+    updates_applied = 0
 
     def __call__(self, *inputs: Any) -> Any:
         with torch.no_grad():
             return self.forward(*inputs)
 
     @staticmethod
-    def of(module: PackedModel, spec: ModelSpec, dtype: torch.dtype, own: list[nn.Parameter] | None = None) -> "Frozen":
-        """Offloading moves the `own` parameters alone: the others belong to the actor as well."""
+    def of(
+        module: PackedModel, spec: ModelSpec, dtype: torch.dtype, movable: list[nn.Parameter] | None = None
+    ) -> "Frozen":
+        """Offloading moves the `movable` parameters alone: the others belong to the actor as well."""
         if spec.zero_stage == 3:
             settings = zero.engine_config(3, dtype, spec.offload, zero.count_parameters(module), trains=False)
             frozen = Frozen(module, zero.library().initialize(model=module, config=settings)[0])
@@ -37,10 +40,10 @@ class Frozen:
             return frozen
         if not spec.offload:
             return Frozen(module, module)
-        own = list(module.parameters()) if own is None else own
-        for parameter in own:
+        movable = list(module.parameters()) if movable is None else movable
+        for parameter in movable:
             parameter.data = parameter.data.cpu()
-        return Frozen(module, module, partial(_on_device, own))
+        return Frozen(module, module, partial(_on_device, movable))
 
 
 @contextmanager

@@ -1,16 +1,17 @@
-"""AdamW's parameter groups, and the learning-rate schedule."""
+"""AdamW's parameter groups, and the optimizer itself."""
 
 import math
+import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import psutil
 import torch
+import torch.distributed as dist
 from torch import nn
-from transformers import get_scheduler
 
 from dschat.utils import log
-from dschat.utils.config import ADAM_BETAS, RunConfig
 from dschat.utils.engine import deepspeed_internals as internals
 from dschat.utils.engine import zero
 from dschat.utils.errors import brief
@@ -18,19 +19,20 @@ from dschat.utils.job import ranks
 from dschat.utils.model.lora import is_adapter
 from dschat.utils.model.spec import Tuning
 
-BETAS = ADAM_BETAS
-
 
 def grouped(shapes: Mapping[str, Sequence[int]], rank_count: int) -> list[list[str]]:
-    """Names that share a rate and a decay. Groups are kept small, because ZeRO's step makes an fp32 copy of one
-    group's gradients at a time."""
+    """The names of parameters, in groups that share a rate and a decay.
+
+    Groups are kept small, because ZeRO's step makes an fp32 copy of one group's gradients at a time.
+    """
     groups: list[list[str]] = []
     filling: dict[tuple[bool, bool], list[str]] = {}
     room: Counter[tuple[bool, bool]] = Counter()
     for name, shape in shapes.items():
-        kind = is_adapter(name), len(shape) > 1
+        kind = (is_adapter(name), len(shape) > 1)
         if room[kind] <= 0:
-            filling[kind], room[kind] = [], zero.GROUP_ELEMENTS * rank_count
+            filling[kind] = []
+            room[kind] = zero.GROUP_ELEMENTS * rank_count
             groups.append(filling[kind])
         filling[kind].append(name)
         room[kind] -= math.prod(shape)
@@ -39,28 +41,43 @@ def grouped(shapes: Mapping[str, Sequence[int]], rank_count: int) -> list[list[s
 
 def parameter_groups(model: nn.Module, tuning: Tuning) -> list[dict[str, Any]]:
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    shapes, groups = {name: internals.whole_shape(parameter) for name, parameter in trained.items()}, []
+    shapes = {name: internals.whole_shape(parameter) for name, parameter in trained.items()}
+    groups = []
     for names in grouped(shapes, ranks.count()):
-        adapts, decays = is_adapter(names[0]), len(shapes[names[0]]) > 1
+        adapts = is_adapter(names[0])
+        is_matrix = len(shapes[names[0]]) > 1
         rate = tuning.lora_learning_rate if adapts else tuning.learning_rate
-        group = {"params": [trained[name] for name in names], "elements": sum(shapes[name].numel() for name in names)}
-        group |= {"lr": rate, "peak_lr": rate, "adapts": adapts, "weight_decay": tuning.weight_decay if decays else 0.0}
-        groups.append(group)
+        groups.append(
+            {
+                "params": [trained[name] for name in names],
+                "elements": sum(shapes[name].numel() for name in names),
+                "lr": rate,
+                "peak_lr": rate,
+                "adapts": adapts,
+                "weight_decay": tuning.weight_decay if is_matrix else 0.0,
+            }
+        )
     return groups
 
 
-def describe_groups(role: str, groups: list[dict[str, Any]], tuning: Tuning, given: frozenset[str]) -> None:
-    for adapts, what, name in ((True, "adapter", "lora_learning_rate"), (False, "other", "learning_rate")):
-        flag, members = tuning.prefix + name, [group for group in groups if group["adapts"] == adapts]
+def describe_groups(groups: list[dict[str, Any]], tuning: Tuning) -> None:
+    for adapts, kind, name in ((True, "adapter", "lora_learning_rate"), (False, "other", "learning_rate")):
+        members = [group for group in groups if group["adapts"] == adapts]
         if members:
             elements = sum(group["elements"] for group in members)
-            log.say(f"  {elements:,} {what} parameters at rate {members[0]['peak_lr']:g} (--{flag})")
-        elif flag in given:
-            log.warn(f"--{flag} governs nothing: the {role} has no {what} parameters that train.")
+            log.say(f"  {elements:,} {kind} parameters at rate {members[0]['peak_lr']:g} (--{tuning.prefix}{name})")
 
 
-def adamw(groups: list[dict[str, Any]], on_host_of_gpu: bool, betas: Any = BETAS) -> torch.optim.Optimizer:
+def _use_share_of_cores() -> None:
+    """torchrun gives each rank one thread, where a step on the host can use all its cores."""
+    if dist.is_torchelastic_launched() and torch.get_num_threads() == 1:
+        cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+        torch.set_num_threads(max(1, cores // int(os.environ["LOCAL_WORLD_SIZE"])))
+
+
+def adamw(groups: list[dict[str, Any]], on_host_of_gpu: bool, betas: Any) -> torch.optim.Optimizer:
     if on_host_of_gpu:
+        _use_share_of_cores()
         log.say_once("Loading DeepSpeed's CPU Adam. The first time, building it takes a minute or two.")
         try:
             with internals.building_alone("cpu_adam"):
@@ -73,15 +90,3 @@ def adamw(groups: list[dict[str, Any]], on_host_of_gpu: bool, betas: Any = BETAS
         ) as error:
             log.say_once(f"DeepSpeed's CPU Adam cannot be built here ({brief(error)}); using torch's AdamW.")
     return torch.optim.AdamW(groups, betas=betas, fused=True)  # fused: no temporaries the size of the state
-
-
-def rate_schedule(config: RunConfig, updates: int) -> Callable[[int], float]:
-    """The share of the peak rate after so many updates."""
-    warmup = config.warmup_updates(updates)
-    if warmup >= updates and config.lr_scheduler_type != "constant":
-        log.warn(
-            f"The warm-up of {warmup} updates is not shorter than the run of {updates}, so the learning rate never "
-            "reaches its peak. Lower --num_warmup_steps, or use --warmup_ratio."
-        )
-    unit = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    return get_scheduler(config.lr_scheduler_type, unit, warmup, max(updates, warmup + 1)).lr_lambdas[0]

@@ -1,18 +1,11 @@
 """A model's training state as pieces of whole tensors, so that it can go on under any sharding."""
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-
-from dschat.utils.model.families import as_text_model
-
-
-def stored_name(name: str, stored: Container[str]) -> str:
-    """Release 0.1 trained some image-text models as their text model alone, and stored that one's names."""
-    return name if name in stored else as_text_model(name)
 
 
 class Piece(NamedTuple):
@@ -38,15 +31,20 @@ class Pieces(Mapping[str, Tensor]):
         names = [name for name in self._pieces if name.startswith(f"{prefix}/")]
         return Pieces({name[len(prefix) + 1 :]: self._pieces[name] for name in names})
 
+    def renamed(self, new_name: Callable[[str], str]) -> "Pieces":
+        return Pieces({new_name(name): pieces for name, pieces in self._pieces.items()})
+
     def read_into(self, flat: Tensor, name: str, start: int) -> None:
         for piece in self._pieces[name]:
-            first, end = max(start, piece.start), min(start + len(flat), piece.start + len(piece.values))
+            first = max(start, piece.start)
+            end = min(start + len(flat), piece.start + len(piece.values))
             if first < end:
                 flat[first - start : end - start].copy_(piece.values[first - piece.start : end - piece.start])
 
     def __getitem__(self, name: str) -> Tensor:
         _, _, shape, dtype = self._pieces[name][0]
-        self.read_into(flat := torch.empty(math.prod(shape), dtype=dtype), name, 0)
+        flat = torch.empty(math.prod(shape), dtype=dtype)
+        self.read_into(flat, name, 0)
         return flat.view(list(shape))
 
     def __contains__(self, name: object) -> bool:
@@ -59,9 +57,10 @@ class Pieces(Mapping[str, Tensor]):
         return len(self._pieces)
 
 
-@runtime_checkable
-class Portable(Protocol):
-    """Saving makes no collective call, so a rank can do it while another has failed."""
+class Resumable(Protocol):
+    """A part of a checkpoint. Saving makes no collective call, so a rank can do it while another has failed."""
+
+    parameters: dict[str, Any]  # those that it stores, by name
 
     def pieces(self) -> Iterator[tuple[str, Piece]]:
         """This rank's, named `weights/<name>` or `<other kind>/<name>`. No two ranks give the same element."""
@@ -70,3 +69,4 @@ class Portable(Protocol):
         """The same on every rank. They change before any piece does."""
 
     def load_pieces(self, stored: Pieces, counters: dict[str, Any]) -> None: ...
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None: ...

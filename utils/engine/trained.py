@@ -1,48 +1,75 @@
 """A model that trains on a DeepSpeed engine."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from dschat.utils import log
-from dschat.utils.config import RunConfig
+from dschat.utils.configs import OptimizerConfig
 from dschat.utils.engine import deepspeed_internals as internals
 from dschat.utils.engine import optimizers, zero
-from dschat.utils.engine.pieces import Piece, Pieces, stored_name
-from dschat.utils.job import ranks, rescue, watchdog
+from dschat.utils.engine.gradient_bounds import GradientBounds
+from dschat.utils.engine.pieces import Piece, Pieces
+from dschat.utils.job import ranks, rescue
 from dschat.utils.model.packed import has_dropout
-from dschat.utils.model.spec import ModelSpec, Tuning
+from dschat.utils.model.rounding import dither
+from dschat.utils.model.spec import Tuning
 
 Outcome = Literal["applied", "overflow", "non-finite"]
+OUTCOMES: tuple[Outcome, ...] = ("applied", "overflow", "non-finite")  # from the best to the worst
+LEAST_LOSS_SCALE = 2
 MOMENTS = ("exp_avg", "exp_avg_sq")
 LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 class Trained:
+    """A module with its DeepSpeed engine and its optimizer, and their state as a checkpoint holds it."""
+
     def __init__(
-        self, module: Any, role: str, tuning: Tuning, config: RunConfig, updates: int,
-        stage: int = 0, offload: bool = False, with_dropout: bool = False,
-    ) -> None:  # fmt: skip
-        self.module, self.role, self.with_dropout = module, role, with_dropout
+        self,
+        module: Any,
+        role: str,
+        tuning: Tuning,
+        config: OptimizerConfig,
+        *,
+        stage: int = 0,
+        offload: bool = False,
+        grad_accum_dtype: str | None = None,
+        with_dropout: bool = False,
+    ) -> None:
+        self.module = module
+        self.role = role
+        self.tuning = tuning
+        self.with_dropout = with_dropout
         self.drops = with_dropout and has_dropout(module)
-        self.parameters: dict[str, nn.Parameter] = {n: p for n, p in module.named_parameters() if p.requires_grad}
-        dtype, total = next(iter(self.parameters.values())).dtype, zero.count_parameters(module)
-        self.stage = zero.working_stage(stage, dtype, offload, config.grad_accum_dtype)
+        self.parameters: dict[str, nn.Parameter] = {
+            name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad
+        }
+        dtype = next(iter(self.parameters.values())).dtype
+        total = zero.count_parameters(module)
+        self.stage = zero.working_stage(stage, dtype, offload, grad_accum_dtype)
         if self.stage != stage:
             log.say(f"The {role} uses ZeRO stage 1: stage 0 has no offload, fp32 gradient sums or correct fp16.")
 
         groups = optimizers.parameter_groups(module, tuning)
         log.say(f"The {role} trains {sum(group['elements'] for group in groups):,} of {total:,} parameters:")
-        optimizers.describe_groups(role, groups, tuning, config.given)
+        optimizers.describe_groups(groups, tuning)
         self.optimizer = optimizers.adamw(groups, offload and torch.cuda.is_available(), config.adam_betas)
-        self.schedule, self.updates_applied = optimizers.rate_schedule(config, updates), 0
+        self.schedule = config.schedule
+        self.updates_applied = 0
 
         settings = zero.engine_config(
-            self.stage, dtype, offload, total, True, config.grad_accum_dtype, config.max_grad_norm
+            self.stage,
+            dtype,
+            offload,
+            total,
+            trains=True,
+            grad_accum_dtype=grad_accum_dtype,
+            max_grad_norm=config.max_grad_norm,
         )
         # In 16 bits, stage 0 takes a dummy step here, which would apply weight decay and shrink the first update.
         with internals.without_stepping(self.optimizer):
@@ -53,21 +80,18 @@ class Trained:
         if self.stage == 0:
             internals.skip_overflow_search(self.engine)
 
+        if dtype != torch.float32:
+            for name, _, fragment in self._fragments():
+                dither(fragment.of(fragment.master), dtype, f"master of {name}", fragment.start)
+
         self.steps_begun = 0
         self.grad_norm = math.nan  # of the last update, before clipping
         self._loss_sums: list[Tensor] = []
-        self._gradient_sums: list[Tensor] = []
-        sums = self._gradient_sums
-        for parameter in self.parameters.values():
-            parameter.register_hook(lambda gradient: sums.append(gradient.sum(dtype=torch.float32)))
-
-    @staticmethod
-    def of(module: nn.Module, spec: ModelSpec, config: RunConfig, updates: int, with_dropout: bool) -> "Trained":
-        assert spec.tuning is not None
-        return Trained(module, spec.role, spec.tuning, config, updates, spec.zero_stage, spec.offload, with_dropout)
+        self._gradients = GradientBounds(self.parameters.values())
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        if self.module.training != (training := self.with_dropout and torch.is_grad_enabled()):
+        training = self.with_dropout and torch.is_grad_enabled()
+        if self.module.training != training:
             self.module.train(training)
         return self.engine(*inputs, **options)
 
@@ -86,66 +110,79 @@ class Trained:
         if not last:
             self.engine.step()
 
-    def verdict(self) -> Outcome:
-        """Of this rank's passes since the last step."""
-        sums = [torch.stack(parts).sum() for parts in (self._loss_sums, self._gradient_sums)]
-        loss, gradient = torch.stack(sums).tolist()
-        if math.isfinite(loss) and math.isfinite(gradient):
-            return "applied"
-        can_rescale = internals.loss_scaler_state(self.engine).get("cur_scale", 1) > 2
-        return "overflow" if math.isfinite(loss) and can_rescale else "non-finite"
+    @property
+    def loss_scale(self) -> float:
+        return internals.loss_scaler_state(self.engine).get("cur_scale", 1)
 
-    def step(self, apply: bool) -> None:
+    @loss_scale.setter
+    def loss_scale(self, scale: float) -> None:
+        """Only fp16 has one. It then stays so for a whole window of updates."""
+        scaler = internals.loss_scaler_state(self.engine)
+        if scaler:
+            scaler.update(cur_scale=scale, last_overflow_iter=scaler["cur_iter"] - 1)
+
+    def verdict(self) -> Outcome:
+        """What would come of this rank's passes since the last step."""
+        if not math.isfinite(torch.stack(self._loss_sums).sum()):
+            return "non-finite"
+        if self._gradients.stay_finite():
+            return "applied"
+        return "overflow" if self.loss_scale > LEAST_LOSS_SCALE else "non-finite"
+
+    def step(self, apply: bool, rate: float | None = None) -> None:
+        """Unless it is to `apply` them, this only drops the gradients. `rate` replaces the scheduled rates."""
         with rescue.weights_at_rest:
             self.steps_begun += 1
+        share_of_peak = self.schedule(self.updates_applied)
         for group in self.optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * self.schedule(self.updates_applied)
+            group["lr"] = group["peak_lr"] * share_of_peak if rate is None else rate
         norm = None
         if self.engine.optimizer is self.optimizer:  # stage 0 in fp32 clips, but does not keep the norm
             norm = nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
         with nullcontext() if apply else internals.without_stepping(self.optimizer):
             self.engine.step()
         self.grad_norm = float(self.engine.get_global_grad_norm() if norm is None else norm)
-        self.updates_applied += apply
+        if apply:
+            self.updates_applied += 1
         self._loss_sums.clear()
-        self._gradient_sums.clear()
-
-    def whole(self) -> AbstractContextManager[None]:
-        return zero.as_plain_torch(self.module)
+        self._gradients.clear()
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """What has trained, one whole tensor at a time."""
         for name, parameter in self.parameters.items():
             yield name, zero.whole(parameter)
-        yield from self._own_buffers()
+        yield from self._head_buffers()
 
-    def _own_buffers(self) -> Iterator[tuple[str, Tensor]]:
+    def _head_buffers(self) -> Iterator[tuple[str, Tensor]]:
         """A value head's statistics; the buffers of a transformers model come from its folder."""
         return self.module.named_buffers(recurse=False)
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         for name, parameter in self.parameters.items():
             with torch.no_grad(), zero.gathered([parameter], modify=True):
-                parameter.copy_(weights[stored_name(name, weights)])
-        for name, buffer in self._own_buffers():
+                parameter.copy_(weights[name])
+        for name, buffer in self._head_buffers():
             buffer.copy_(weights[name])
 
     def _fragments(self) -> Iterator[tuple[str, nn.Parameter, internals.Fragment]]:
         found = internals.fragments(self.engine, self.optimizer, self.parameters.values())
-        return ((name, one, found[one]) for name, one in self.parameters.items() if one in found and found[one].size)
+        for name, parameter in self.parameters.items():
+            if parameter in found and found[parameter].size:
+                yield name, parameter, found[parameter]
 
     def pieces(self) -> Iterator[tuple[str, Piece]]:
         """The weights are stored as their fp32 masters, from which they follow by rounding."""
         if ranks.rank() == 0:
-            yield from ((f"weights/{name}", Piece.whole(buffer)) for name, buffer in self._own_buffers())
+            yield from ((f"weights/{name}", Piece.whole(buffer)) for name, buffer in self._head_buffers())
         elif self.stage == 0:
             return
-        for name, parameter, own in self._fragments():
-            shape, adam = internals.whole_shape(parameter), self.optimizer.state.get(own.master, {})
-            yield f"weights/{name}", Piece(own.of(own.master), own.start, shape, parameter.dtype)
+        for name, parameter, fragment in self._fragments():
+            shape = internals.whole_shape(parameter)
+            adam = self.optimizer.state.get(fragment.master, {})
+            yield f"weights/{name}", Piece(fragment.of(fragment.master), fragment.start, shape, parameter.dtype)
             for kind in MOMENTS if adam else ():
-                yield f"{kind}/{name}", Piece(own.of(adam[kind]), own.start, shape, torch.float32)
-            if adam and own.start == 0:
+                yield f"{kind}/{name}", Piece(fragment.of(adam[kind]), fragment.start, shape, torch.float32)
+            if adam and fragment.start == 0:
                 yield f"step/{name}", Piece.whole(torch.as_tensor(adam["step"]))
 
     def counters(self) -> dict[str, Any]:
@@ -157,15 +194,15 @@ class Trained:
         }
 
     def load_pieces(self, stored: Pieces, counters: dict[str, Any]) -> None:
-        self.load_weights(weights := stored.below("weights"))
+        weights = stored.below("weights")
+        self.load_weights(weights)
         self.optimizer.state.clear()
-        for name, _, own in self._fragments():
-            name = stored_name(name, weights)
-            stored.read_into(own.of(own.master), f"weights/{name}", own.start)
+        for name, _, fragment in self._fragments():
+            stored.read_into(fragment.of(fragment.master), f"weights/{name}", fragment.start)
             if f"step/{name}" in stored:
-                adam = self._adam_state(own.master, int(stored[f"step/{name}"]))
+                adam = self._adam_state(fragment.master, int(stored[f"step/{name}"]))
                 for kind in MOMENTS:
-                    stored.read_into(own.of(adam[kind]), f"{kind}/{name}", own.start)
+                    stored.read_into(fragment.of(adam[kind]), f"{kind}/{name}", fragment.start)
         self._load_counters(counters)
 
     def _adam_state(self, master: Tensor, step: int) -> dict[str, Any]:
@@ -177,30 +214,14 @@ class Trained:
 
     def _load_counters(self, counters: dict[str, Any]) -> None:
         internals.loss_scaler_state(self.engine).update(counters["loss_scaler"])
-        self.updates_applied, self.steps_begun = counters["updates_applied"], counters.get("steps_begun", 0)
+        self.updates_applied = counters["updates_applied"]
+        self.steps_begun = counters["steps_begun"]
 
-    def rank_state(self) -> dict[str, Any]:
-        """In ZeRO's own flat partitions, as version 1 of the checkpoint format holds it."""
-        masters = internals.master_weights(self.engine, self.optimizer)
-        moments = [dict(self.optimizer.state.get(master, {})) for master in masters]
-        return {"masters": [master.detach() for master in masters], "moments": moments} | self.counters()
-
-    def load_rank_state(self, state: dict[str, Any]) -> None:
+    def load_partitions(self, state: dict[str, Any]) -> None:
+        """From this rank's flat ZeRO partitions, which is how version 1 of the checkpoint format holds the state."""
         masters = internals.master_weights(self.engine, self.optimizer)
         for master, saved, moments in zip(masters, state["masters"], state["moments"], strict=True):
             master.data.copy_(saved)
             for kind in MOMENTS if moments else ():
                 self._adam_state(master, int(moments["step"]))[kind].copy_(moments[kind])
         self._load_counters(state)
-
-
-def step_together(models: Sequence[Trained], held: Sequence[Trained] = ()) -> Outcome:
-    """All models on all ranks take the update, or none does. Those that are `held` drop their gradients."""
-    watchdog.enter("optimizer step")
-    outcomes: list[Outcome] = ["applied", "overflow", "non-finite"]
-    outcome = outcomes[int(ranks.maximum(max(outcomes.index(model.verdict()) for model in models)))]
-    for model in models:
-        model.step(apply=outcome == "applied" and model not in held)
-        if outcome != "applied":
-            model.grad_norm = math.nan  # DeepSpeed leaves -1, infinity or the norm before
-    return outcome

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import logging
+import os
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dschat.utils.config import MAX_GRAD_NORM
+from dschat.utils.configs import MAX_GRAD_NORM
 from dschat.utils.engine import deepspeed_internals as internals
 from dschat.utils.errors import UserError
 from dschat.utils.job import ranks, watchdog
@@ -25,10 +26,11 @@ from dschat.utils.model.files.saving import ModelWriter
 from dschat.utils.model.files.tokenizer import Tokenizer
 from dschat.utils.model.packed import LanguageModel, PackedModel
 from dschat.utils.model.parameter_adapters import AdaptedParameter
+from dschat.utils.model.rounding import rounded
 
 BUCKET_ELEMENTS = 50_000_000
 GROUP_ELEMENTS = 100_000_000  # per rank; an optimizer step makes an fp32 copy of one group's gradients at a time
-GRADIENT_CLIP = MAX_GRAD_NORM
+NCCL_CLEANS_UP_ONLY = "2"
 LONGEST_TIMEOUT_S = 2_000_000  # in milliseconds, it still fits 32 bits
 
 
@@ -46,17 +48,22 @@ def library() -> Any:
 
 def join_job(stall_timeout: float) -> None:
     ranks.describe_in_environment()
-    if torch.cuda.is_available() and ranks.device().index >= (cards := torch.cuda.device_count()):
+    cards = torch.cuda.device_count()
+    if torch.cuda.is_available() and ranks.device().index >= cards:
         raise UserError(
             f"Local rank {ranks.device().index} has no GPU of its own: it sees {cards}. Start one rank for each "
             "GPU, and let each see all of its node's (under Slurm, --gpus-per-node)."
         )
     ranks.select_device()
+    # By default, and under torchrun, NCCL ends the process when a peer is lost. So it only ends its communicators, and
+    # the next collective call raises: a run can then say what has happened, and try to save.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = NCCL_CLEANS_UP_ONLY
     deepspeed = library()
     internals.skip_shared_memory_op()
     # Longer than the watchdog's limit, whose message names the phase.
     timeout = timedelta(seconds=min(stall_timeout + 120, LONGEST_TIMEOUT_S))
-    deepspeed.init_distributed(timeout=timeout, auto_mpi_discovery=False, verbose=False)
+    with ranks.meeting_port():
+        deepspeed.init_distributed(timeout=timeout, auto_mpi_discovery=False, verbose=False)
 
 
 def require_support(dtype: torch.dtype) -> None:
@@ -80,9 +87,15 @@ def overlaps_reduction(stage: int, rank_count: int, has_cuda: bool) -> bool:
 
 
 def engine_config(
-    stage: int, dtype: torch.dtype, offload: bool, parameters: int, trains: bool, grad_accum_dtype: str | None = None,
-    max_grad_norm: float = GRADIENT_CLIP,
-) -> dict[str, Any]:  # fmt: skip
+    stage: int,
+    dtype: torch.dtype,
+    offload: bool,
+    parameters: int,
+    *,
+    trains: bool,
+    grad_accum_dtype: str | None = None,
+    max_grad_norm: float = MAX_GRAD_NORM,
+) -> dict[str, Any]:
     bucket = bucket_elements(parameters)
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": 4 * BUCKET_ELEMENTS}
     if overlaps_reduction(stage, ranks.count(), torch.cuda.is_available()):
@@ -128,9 +141,8 @@ def shard(model: nn.Module, dtype: torch.dtype, offload: bool) -> None:
     """Converts and partitions one module at a time, so that no rank ever holds the whole model."""
     config = engine_config(3, dtype, offload, count_parameters(model), trains=False)
     for module in reversed(list(model.modules())):  # children first
-        if whole := [
-            parameter for parameter in module.parameters(recurse=False) if not internals.is_sharded(parameter)
-        ]:
+        whole = [parameter for parameter in module.parameters(recurse=False) if not internals.is_sharded(parameter)]
+        if whole:
             for parameter in whole:
                 place_tensor(parameter, dtype, ranks.device())
             if offload:  # the engine moves shards that train into a buffer of its own, and torch never unpins a block
@@ -172,14 +184,15 @@ def whole(parameter: Tensor, part: Tensor | None = None) -> Tensor:
     part = internals.local_part(parameter) if part is None else part
     if not internals.is_sharded(parameter):
         return part
-    flat, shape = part.to(ranks.device()), internals.whole_shape(parameter)
+    flat = part.to(ranks.device())
+    shape = internals.whole_shape(parameter)
     joined = flat.new_empty(ranks.count() * len(flat))
     dist.all_gather(list(joined.chunk(ranks.count())), flat)
     return joined[: shape.numel()].view(shape)
 
 
-def own_part(parameter: Tensor, tensor: Tensor) -> Tensor:
-    """The inverse of `whole`."""
+def shard_of(parameter: Tensor, tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that is sharded like the parameter. It is the inverse of `whole`."""
     if not internals.is_sharded(parameter):
         return tensor
     size = internals.local_part(parameter).numel()
@@ -195,6 +208,8 @@ def save_on_all_ranks(
 
     def fetch(name: str, parameter: Tensor) -> Tensor:
         watchdog.beat()
-        return whole(parameter, averaged.get(name))
+        if name in averaged:
+            return rounded(whole(parameter, averaged[name]), model.model.dtype, name)
+        return whole(parameter)
 
     ModelWriter(model, tokenizer, model.model.dtype, fetch).save(folder, save_format, writes=ranks.rank() == 0)

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 def in_background(work: Callable[[], Result]) -> Future[Result]:
-    """An executor would wait at exit for work that has hung."""
+    """Runs `work` in a daemon thread. An executor would wait at exit for work that has hung."""
     future: Future[Result] = Future()
 
     def run() -> None:

@@ -22,19 +22,21 @@ from dschat.utils.job.background import in_background
 from dschat.utils.job.calls import Call, Returned, Signature, make_calls
 from dschat.utils.user_code import file_and_name
 
-LONGEST_WAIT_S = 2_000_000  # stands for infinity, which the system's timers refuse
+LONGEST_WAIT_S = 2_000_000  # This stands for infinity, which the system's timers refuse.
 WAIT_BEFORE_GROWING_S = 0.2
-_calling = ContextVar("the process in which a call runs", default=0)  # a coroutine inherits it
+_calling = ContextVar("the process in which a call runs", default=0)  # A coroutine inherits it.
 
 
 class Caller(Protocol):
+    """Runs calls of the user's functions, with a time limit."""
+
     def call(self, calls: Sequence[Call], seconds: float) -> list[Returned]:
-        """Past `seconds` for all of them, it raises TimeoutError."""
+        """Raises TimeoutError if the calls take more than `seconds` in all."""
 
 
 @cache
 def _guard() -> subprocess.Popen[bytes]:
-    """Once for each process: starts its guard, and makes `os._exit` in a call an exception like any other."""
+    """Starts this process's guard, and makes `os._exit` in a call an exception like any other."""
     real_exit = os._exit
 
     def guarded_exit(status: int) -> NoReturn:
@@ -46,16 +48,21 @@ def _guard() -> subprocess.Popen[bytes]:
     guard = helpers.start(helpers.stand_guard, os.getpid(), stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
     assert guard.stdin
     os.set_blocking(guard.stdin.fileno(), False)
-    with suppress(ValueError):  # outside the main thread
-        if (taken := signal.set_wakeup_fd(guard.stdin.fileno(), warn_on_full_buffer=False)) != -1:
-            signal.set_wakeup_fd(taken)
+    # Signals wake the guard too, unless someone else already listens for them.
+    with suppress(ValueError):  # Only the main thread may ask for that.
+        earlier_fd = signal.set_wakeup_fd(guard.stdin.fileno(), warn_on_full_buffer=False)
+        if earlier_fd != -1:
+            signal.set_wakeup_fd(earlier_fd)
     return guard
 
 
 class InThread:
+    """Runs the functions in a thread of this process, while a guard process watches for a freeze."""
+
     def __init__(self, functions: Sequence[Callable[..., Any]], patience: float, when_frozen: str) -> None:
-        """A call that holds Python's global lock for `patience` seconds ends the process, with that message."""
-        self.functions, self.guard = functions, _guard()
+        """A call that holds Python's global lock for `patience` seconds ends the process with `when_frozen`."""
+        self.functions = functions
+        self.guard = _guard()
         self.order = {"seconds": patience, "message": when_frozen, "status_file": ending.status_file()}
 
     def _tell_guard(self, order: dict[str, Any] | None) -> None:
@@ -63,7 +70,8 @@ class InThread:
         with suppress(OSError):
             os.write(self.guard.stdin.fileno(), json.dumps(order).encode() + b"\n")
 
-    def _vouch_during(self, call: Future[Any]) -> None:
+    def _send_heartbeats(self, call: Future[Any]) -> None:
+        """Repeats the order until the call ends, which tells the guard that this interpreter is not frozen."""
         while not wait([call], helpers.TICK_S).done:
             self._tell_guard(self.order)
         self._tell_guard(None)
@@ -76,7 +84,7 @@ class InThread:
         self._tell_guard(self.order)
         call = in_background(work)
         ending.never_wait_for(call)
-        in_background(lambda: self._vouch_during(call))
+        in_background(lambda: self._send_heartbeats(call))
         return call.result(min(seconds, LONGEST_WAIT_S))
 
 
@@ -86,34 +94,47 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
+def _with_absolute_path(name: str) -> str:
+    file, function = file_and_name(name)
+    return f"{os.path.abspath(file)}:{function}"
+
+
 class InWorker:
-    """The functions run in the main thread of a process of their own, which is replaced if it hangs or dies."""
+    """Runs the functions in the main thread of a worker process, which is replaced if it hangs or dies."""
 
     def __init__(self, names: Sequence[str], flag: str) -> None:
-        self.names = [f"{os.path.abspath(file)}:{name}" for file, name in map(file_and_name, names)]
+        self.names = [_with_absolute_path(name) for name in names]
         self.flag = flag
         self._start()
 
     def _start(self) -> None:
-        self._pipe, theirs = Pipe()
+        self._pipe, worker_end = Pipe()
         self._signatures: list[Signature] | None = None
-        with theirs:
-            options = {"pass_fds": [theirs.fileno()], "stdin": subprocess.DEVNULL, "start_new_session": True}
-            self._process = helpers.start(helpers.serve_calls, theirs.fileno(), self.names, self.flag, **options)
+        with worker_end:
+            self._process = helpers.start(
+                helpers.serve_calls,
+                worker_end.fileno(),
+                self.names,
+                self.flag,
+                pass_fds=[worker_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
         self._stop = weakref.finalize(self, _kill, self._process)
 
     def signatures(self) -> list[Signature]:
         """Waits until the worker has imported the files, which no call's time includes."""
         if self._signatures is None:
-            self._signatures, problem = self._answer(LONGEST_WAIT_S)
+            self._signatures, problem = self._receive(LONGEST_WAIT_S)
             if self._signatures is None:
+                if problem.startswith(self.flag):
+                    raise UserError(problem)
                 files = ", ".join(dict.fromkeys(file_and_name(name)[0] for name in self.names))
-                raise UserError(
-                    problem if problem.startswith(self.flag) else f"{self.flag}: importing {files} {problem}."
-                )
+                raise UserError(f"{self.flag}: importing {files} {problem}.")
         return self._signatures
 
-    def _answer(self, seconds: float) -> tuple[Any, str]:
+    def _receive(self, seconds: float) -> tuple[Any, str]:
+        """Waits for the worker's reply. Returns a result and an empty text, or None and what went wrong."""
         deadline = time.monotonic() + seconds
         while not self._pipe.poll(min(helpers.TICK_S, seconds)) and self._process.poll() is None:
             if time.monotonic() > deadline:
@@ -132,26 +153,31 @@ class InWorker:
             self._stop()
             self._start()
         self.signatures()
-        with suppress(OSError):  # it has just died, which its answer will say
-            self._pipe.send((calls, seconds := min(seconds, LONGEST_WAIT_S)))
-        returned, problem = self._answer(seconds)
+        seconds = min(seconds, LONGEST_WAIT_S)
+        with suppress(OSError):  # The worker has just died, which `_receive` will report.
+            self._pipe.send((calls, seconds))
+        returned, problem = self._receive(seconds)
         return [Returned(problem=problem)] * len(calls) if problem else returned
 
 
 class InWorkers:
-    """For callers in many threads. It starts with one worker, and adds more while calls have to wait."""
+    """A pool for callers in many threads. It starts with one worker, and adds more while calls have to wait."""
 
     def __init__(self, names: Sequence[str], flag: str, most: int) -> None:
-        self.names, self.flag = names, flag
-        self._idle, self._unstarted = SimpleQueue[InWorker](), threading.Semaphore(most - 1)
-        self._idle.put(first := InWorker(names, flag))
+        self.names = names
+        self.flag = flag
+        self._idle = SimpleQueue[InWorker]()
+        self._unstarted = threading.Semaphore(most - 1)
+        first = InWorker(names, flag)
+        self._idle.put(first)
         first.signatures()
 
     def call(self, calls: Sequence[Call], seconds: float) -> list[Returned]:
         try:
             worker = self._idle.get(timeout=WAIT_BEFORE_GROWING_S)
         except Empty:
-            worker = InWorker(self.names, self.flag) if self._unstarted.acquire(blocking=False) else self._idle.get()
+            may_grow = self._unstarted.acquire(blocking=False)
+            worker = InWorker(self.names, self.flag) if may_grow else self._idle.get()
         try:
             return worker.call(calls, seconds)
         finally:

@@ -15,25 +15,35 @@ _starting_a_loop = threading.Lock()
 
 
 class Signature(NamedTuple):
+    """The arguments that a user's function takes, in a form that can be sent between processes."""
+
     names: list[str]
     required: list[str]
-    takes_all: bool
+    has_kwargs: bool  # whether it has `**kwargs`
     is_coroutine: bool
 
     @staticmethod
     def of(function: Callable[..., Any]) -> "Signature":
-        every = inspect.signature(function).parameters.values()
-        named = [one for one in every if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
-        required = [one.name for one in named if one.default is one.empty]
-        is_coroutine = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        return Signature([one.name for one in named], required, len(named) < len(every), is_coroutine)
+        parameters = inspect.signature(function).parameters.values()
+        variadic = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
+        named = [parameter for parameter in parameters if parameter.kind not in variadic]
+        call_method = type(function).__call__
+        return Signature(
+            names=[parameter.name for parameter in named],
+            required=[parameter.name for parameter in named if parameter.default is parameter.empty],
+            has_kwargs=any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters),
+            is_coroutine=inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call_method),
+        )
 
     def taken_from(self, offered: dict[str, Any]) -> dict[str, Any]:
         """Without `**kwargs`, a function gets only what it names."""
-        return offered if self.takes_all else {name: offered[name] for name in self.names if name in offered}
+        if self.has_kwargs:
+            return offered
+        return {name: offered[name] for name in self.names if name in offered}
 
 
 def without_arrays(result: Any) -> Any:
+    """Turns the arrays, tensors and tuples in a result into plain lists and numbers."""
     if isinstance(result, dict):
         return {key: without_arrays(value) for key, value in result.items()}
     if isinstance(result, list | tuple):
@@ -48,13 +58,18 @@ def as_text(most_characters: int, result: Any) -> str:
 
 
 class Call(NamedTuple):
-    function: int  # its place among those that the caller has
+    """A request to call one of the user's functions."""
+
+    function: int  # the function's index among the caller's functions
     arguments: dict[str, Any]
-    recorders: Sequence[str] = ()  # log_metric or log_extra: more arguments, whose calls come back as notes
-    finish: Callable[[Any], Any] = without_arrays  # applied to the result before it travels
+    # The function may also take `log_metric` or `log_extra`. Its calls of those come back as notes.
+    recorders: Sequence[str] = ()
+    finish: Callable[[Any], Any] = without_arrays  # This converts the result before it travels.
 
 
 class Returned(NamedTuple):
+    """What came of a call: a result with any notes, or a problem."""
+
     result: Any = None
     problem: str = ""  # what went wrong, as the end of a sentence about the function
     notes: Sequence[Logged] = ()
@@ -62,11 +77,13 @@ class Returned(NamedTuple):
 
 def _failed(error: BaseException) -> Returned:
     if isinstance(error, SystemExit):
-        return Returned(problem=f"called exit({'' if error.code is None else repr(error.code)})")
+        code = "" if error.code is None else repr(error.code)
+        return Returned(problem=f"called exit({code})")
     return Returned(problem=f"raised {type(error).__name__}: {brief(error)}")
 
 
 def _begin(function: Callable[..., Any], call: Call) -> Returned | Awaitable[Returned]:
+    """Calls the function. If it is a coroutine, the outcome has yet to be awaited."""
     notes: list[Logged] = []
 
     def record(recorder: str, key: str, value: Any) -> None:
@@ -84,32 +101,37 @@ def _begin(function: Callable[..., Any], call: Call) -> Returned | Awaitable[Ret
     }
     try:
         result = function(**call.arguments, **{name: recorders[name] for name in call.recorders})
-        return awaited(result) if inspect.isawaitable(result) else Returned(call.finish(result), notes=notes)
+        if inspect.isawaitable(result):
+            return awaited(result)
+        return Returned(call.finish(result), notes=notes)
     except BaseException as error:
         return _failed(error)
 
 
 @cache
 def _loop(in_main_thread: bool) -> asyncio.AbstractEventLoop:
-    """It lasts, since clients and semaphores stay bound to the loop that first used them."""
+    """Returns an event loop that lasts, since clients and semaphores stay bound to the loop that first used them."""
     loop = asyncio.new_event_loop()
     if not in_main_thread:
         threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
+def _await_all(awaitables: Sequence[Awaitable[Returned]]) -> list[Returned]:
+    async def together() -> list[Returned]:
+        return await asyncio.gather(*awaitables)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    with _starting_a_loop:
+        loop = _loop(in_main_thread)
+    if in_main_thread:
+        return loop.run_until_complete(together())
+    return asyncio.run_coroutine_threadsafe(together(), loop).result()
+
+
 def make_calls(functions: Sequence[Callable[..., Any]], calls: Sequence[Call]) -> list[Returned]:
     """Ordinary functions run in turn, and then all coroutines together."""
-    begun: list[Any] = [_begin(functions[call.function], call) for call in calls]
-    if not (waiting := [one for one in begun if not isinstance(one, Returned)]):
-        return begun
-
-    async def together() -> list[Returned]:
-        return await asyncio.gather(*waiting)
-
-    with _starting_a_loop:
-        loop = _loop(is_main := threading.current_thread() is threading.main_thread())
-    ended = iter(
-        loop.run_until_complete(together()) if is_main else asyncio.run_coroutine_threadsafe(together(), loop).result()
-    )
-    return [one if isinstance(one, Returned) else next(ended) for one in begun]
+    outcomes = [_begin(functions[call.function], call) for call in calls]
+    pending = [outcome for outcome in outcomes if not isinstance(outcome, Returned)]
+    awaited = iter(_await_all(pending) if pending else [])
+    return [outcome if isinstance(outcome, Returned) else next(awaited) for outcome in outcomes]

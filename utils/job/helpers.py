@@ -20,20 +20,27 @@ from dschat.utils.user_code import load_all
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 TICK_S = 0.25
 MARGIN_S = 5.0
+STDIN = 0
 
 
 def start(helper: Callable[..., None], *arguments: Any, **options: Any) -> subprocess.Popen[bytes]:
-    """`multiprocessing` would import the recipe's main.py again, and torch with it."""
+    """Runs a function of this module in a new process. `options` go to `Popen`.
+
+    `multiprocessing` would import the recipe's main.py again, and torch with it.
+    """
     code = (
         "import json, sys; sys.path[:], arguments = json.loads(sys.argv[1]); "
         f"import {__name__} as helpers; helpers.{helper.__name__}(*arguments)"
     )
-    return subprocess.Popen([sys.executable, "-c", code, json.dumps([list(map(str, sys.path)), arguments])], **options)
+    search_path = [str(entry) for entry in sys.path]
+    payload = json.dumps([search_path, arguments])
+    return subprocess.Popen([sys.executable, "-c", code, payload], **options)
 
 
 def serve_calls(descriptor: int, names: list[str], flag: str) -> None:
-    """A worker. It ends when its rank does."""
-    signal.signal(signal.SIGTERM, lambda *_: None)  # a queue sends it to every process, and the rank has yet to save
+    """Runs a worker, which answers its rank's calls over a pipe and ends when the rank does."""
+    # A job queue sends SIGTERM to every process, when the rank has yet to save.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.set_inheritable(descriptor, False)
     with Connection(descriptor) as rank, open(os.devnull, "w") as nowhere, suppress(EOFError, OSError):
@@ -41,16 +48,30 @@ def serve_calls(descriptor: int, names: list[str], flag: str) -> None:
             functions = load_all(names, flag)
         except UserError as error:
             return rank.send((None, str(error)))
-        rank.send((list(map(Signature.of, functions)), ""))
+        rank.send(([Signature.of(function) for function in functions], ""))
         while True:
             calls, seconds = rank.recv()
-            faulthandler.dump_traceback_later(seconds + MARGIN_S, exit=True, file=nowhere)  # if the rank is killed
+            # This timer ends a call that hangs after the rank has been killed.
+            faulthandler.dump_traceback_later(seconds + MARGIN_S, exit=True, file=nowhere)
             returned = make_calls(functions, calls)
             faulthandler.cancel_dump_traceback_later()
             try:
                 rank.send((returned, ""))
             except Exception:
                 rank.send((None, f"returned {returned[0].result!r:.60}, which is not a list of numbers"))
+
+
+def _without_signals(received: bytes) -> bytes:
+    """Drops the signals' bytes, which are control characters, and keeps the text with its newlines."""
+    return bytes(byte for byte in received if byte >= ord(" ") or byte == ord("\n"))
+
+
+def _kill_frozen(rank: int, order: dict[str, Any]) -> None:
+    ending.report_to(order["status_file"])
+    ending.report("failed", order["message"])
+    with suppress(OSError):
+        print(ERROR_PREFIX + order["message"], file=sys.stderr, flush=True)
+    os.kill(rank, signal.SIGKILL)
 
 
 def stand_guard(rank: int) -> None:
@@ -60,21 +81,29 @@ def stand_guard(rank: int) -> None:
     """
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    order, silence, is_signalled, rest = None, 0.0, False, b""
+    order = None
+    silent_seconds = 0.0
+    is_signalled = False
+    partial_line = b""
     while os.getppid() == rank:
-        if not select.select([0], [], [], TICK_S)[0]:
-            silence += TICK_S  # counted, since the clock would go on while the whole job is suspended
-        elif received := os.read(0, 2**16):
-            is_signalled |= any(number in received for number in STOP_SIGNALS)
-            *lines, rest = (rest + bytes(byte for byte in received if byte >= 32 or byte == 10)).split(b"\n")
-            for line in filter(None, lines):
-                order, silence = json.loads(line), 0.0
-                is_signalled &= order is not None
+        readable, _, _ = select.select([STDIN], [], [], TICK_S)
+        if readable:
+            received = os.read(STDIN, 2**16)
+            if not received:
+                return
+            if any(number in received for number in STOP_SIGNALS):
+                is_signalled = True
+            *lines, partial_line = (partial_line + _without_signals(received)).split(b"\n")
+            for line in lines:
+                if line:
+                    order = json.loads(line)
+                    silent_seconds = 0.0
+                    if order is None:
+                        is_signalled = False
         else:
-            return
-        if order and silence > MARGIN_S + (0 if is_signalled else order["seconds"]):
-            ending.report_to(order["status_file"])
-            ending.report("failed", order["message"])
-            with suppress(OSError):
-                print(ERROR_PREFIX + order["message"], file=sys.stderr, flush=True)
-            return os.kill(rank, signal.SIGKILL)
+            # Ticks are counted, since the clock would go on while the whole job is suspended.
+            silent_seconds += TICK_S
+        if order:
+            patience = 0 if is_signalled else order["seconds"]
+            if silent_seconds > MARGIN_S + patience:
+                return _kill_frozen(rank, order)

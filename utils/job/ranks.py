@@ -3,7 +3,8 @@
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import TypeVar
@@ -16,23 +17,49 @@ from dschat.utils.errors import UserError
 
 Item = TypeVar("Item")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
+# What gloo and NCCL say.
+LOST_RANK_SIGNS = (
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "remote process exited",
+    "communicator was aborted",
+)
+
+
+def _is_started_by_srun() -> bool:
+    """A batch script and the shell of salloc or `srun --pty` have a task's variables too, but no other task starts."""
+    step = os.environ.get("SLURM_STEP_ID", "")
+    is_own_step = step.isdigit() and int(step) < FIRST_SPECIAL_SLURM_STEP
+    return is_own_step and "SLURM_PROCID" in os.environ and "SLURM_PTY_PORT" not in os.environ
 
 
 def describe_in_environment() -> None:
     """Fills in what `deepspeed` and `torchrun` would have set, for `srun` and plain `python`."""
     env = os.environ
-    # A batch script has SLURM_PROCID too, but only srun starts the other tasks.
-    if "RANK" not in env and "SLURM_PROCID" in env and ("SLURM_STEP_ID" in env or "MASTER_ADDR" in env):
-        env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_NTASKS"], LOCAL_RANK=env.get("SLURM_LOCALID", "0"))
-        if "MASTER_ADDR" not in env and int(env.get("SLURM_NNODES", "1")) > 1:
+    if "RANK" not in env and _is_started_by_srun():
+        tasks = env.get("SLURM_STEP_NUM_TASKS") or env["SLURM_NTASKS"]
+        env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=tasks, LOCAL_RANK=env.get("SLURM_LOCALID", "0"))
+        if "MASTER_ADDR" not in env and int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", "1")) > 1:
             raise UserError("On several Slurm nodes, export MASTER_ADDR first, as scripts/slurm.sbatch does.")
         env.setdefault("MASTER_PORT", str(20000 + int(env.get("SLURM_JOB_ID", "0")) % 10000))
     for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}.items():
         env.setdefault(name, value)
-    if "MASTER_PORT" not in env:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            env["MASTER_PORT"] = str(probe.getsockname()[1])
+
+
+@contextmanager
+def meeting_port() -> Iterator[None]:
+    """Sets a free port if no launcher has. It is unset again, or commands that this process starts would take it."""
+    if "MASTER_PORT" in os.environ:
+        yield
+        return
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
+    try:
+        yield
+    finally:
+        del os.environ["MASTER_PORT"]
 
 
 def rank() -> int:
@@ -50,10 +77,13 @@ def device() -> torch.device:
 
 
 def select_device() -> None:
-    """For every thread that may use the card: each starts on the node's first GPU."""
+    """Every thread that may use the card calls this, since each starts on the node's first GPU."""
     if torch.cuda.is_available():
         torch.cuda.set_device(device())
         torch.backends.cuda.enable_cudnn_sdp(False)  # it spends 60 ms or more on each new sequence length
+        # cuBLAS may split a product's sum, and would round each part to 16 bits before it adds an adapter's output.
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
 
 def resolve_dtype(name: str) -> torch.dtype:
@@ -67,8 +97,9 @@ def resolve_dtype(name: str) -> torch.dtype:
 
 @cache
 def shared_store() -> dist.Store:
-    """For news that one rank leaves for the others, with no call that all must make together."""
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    """Where one rank leaves news for the others, with no call that all must make together."""
+    address = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
     client = dist.TCPStore(address, port, timeout=timedelta(seconds=30), wait_for_workers=False)
     return dist.PrefixStore(f"dschat/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", client)
 
@@ -85,8 +116,8 @@ def concatenate(items: list[Item]) -> list[Item]:
     return [item for part in gather(items) for item in part]
 
 
-def own_share(items: Sequence[Item]) -> list[Item]:
-    """A run of consecutive items, so that `concatenate` restores the order."""
+def share_of(items: Sequence[Item]) -> list[Item]:
+    """This rank's share is a run of consecutive items, so that `concatenate` restores the order."""
     return list(items[len(items) * rank() // count() : len(items) * (rank() + 1) // count()])
 
 
@@ -105,7 +136,7 @@ def maximum(value: float) -> float:
 
 
 def seconds_since(start: float) -> float:
-    """Once the GPU has finished what was queued."""
+    """Waits until the GPU has finished what was queued."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter() - start
@@ -116,8 +147,7 @@ def barrier() -> None:
 
 
 def tells_of_a_lost_rank(error: BaseException) -> bool:
-    signs = ("Connection closed by peer", "Connection reset by peer", "remote process exited")  # gloo's and NCCL's
-    return count() > 1 and isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return count() > 1 and isinstance(error, RuntimeError) and any(sign in str(error) for sign in LOST_RANK_SIGNS)
 
 
 def leave_job() -> None:

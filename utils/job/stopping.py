@@ -10,12 +10,16 @@ import psutil
 
 from dschat.utils.job import ranks
 
-GRACE_S = 5.0  # for the update under way; the launchers kill a rank 30 s after the signal
-OUT_OF_TIME = 1000  # above every signal's number
+# The update under way gets this long to finish. The launchers kill a rank 30 s after the signal.
+GRACE_S = 5.0
+OUT_OF_TIME = 1000  # This stands for --max_runtime, and is above every signal's number.
 
 
 def _launcher_processes() -> list[psutil.Process]:
-    """`deepspeed` starts a helper that starts the ranks, and dies on SIGTERM without telling either."""
+    """Returns the `deepspeed` launcher and its helper, if they started this rank.
+
+    The launcher dies on SIGTERM without telling the helper or the ranks, so a rank has to watch both.
+    """
     with suppress(psutil.Error):
         parents = psutil.Process().parents()
         if parents and "deepspeed.launcher.launch" in parents[0].cmdline():
@@ -23,7 +27,13 @@ def _launcher_processes() -> list[psutil.Process]:
     return []
 
 
+def _reason_and_status(signal_number: int) -> tuple[str, int]:
+    return signal.Signals(signal_number).name, 128 + signal_number
+
+
 class StopRequest:
+    """Tells whether a signal, the launcher's end or --max_runtime asks the run to stop."""
+
     def __init__(self, max_runtime: float | None) -> None:
         self._deadline = time.monotonic() + (max_runtime or float("inf"))
         self._signal = 0
@@ -32,19 +42,20 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Notes stop signals for the length of the block. Only the main thread can do that."""
         numbers = [signal.SIGTERM, signal.SIGINT]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it stays ignored.
             numbers.append(signal.SIGHUP)
         if threading.current_thread() is not threading.main_thread():
             numbers = []
-        before = {number: signal.signal(number, self._note) for number in numbers}
+        before = {number: signal.signal(number, self._note_signal) for number in numbers}
         try:
             yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def _note(self, number: int, _: object) -> None:
+    def _note_signal(self, number: int, _: object) -> None:
         self._signal = number
 
     def _launcher_has_gone(self) -> bool:
@@ -53,22 +64,32 @@ class StopRequest:
         except psutil.NoSuchProcess:
             return True
 
-    def _own_signal(self) -> int:
-        return self._signal or (signal.SIGTERM if self._launcher_has_gone() else 0)
+    def _local_signal(self) -> int:
+        """Returns the signal that this rank has had, or 0. A launcher that has gone counts as SIGTERM."""
+        if self._signal:
+            return self._signal
+        return signal.SIGTERM if self._launcher_has_gone() else 0
 
     def overdue(self) -> tuple[str, int] | None:
-        """Called often. Gives the reason and the exit status each time that a signal has waited for `GRACE_S`."""
-        if not (number := self._own_signal()):
+        """Returns the reason and the exit status each time that a signal has waited for `GRACE_S`.
+
+        The wait starts at the first call after the signal, so this must be called often.
+        """
+        number = self._local_signal()
+        if not number:
             return None
         self._asked_at = self._asked_at or time.monotonic()
         if time.monotonic() < self._asked_at + GRACE_S:
             return None
         self._asked_at = None
-        return signal.Signals(number).name, 128 + number
+        return _reason_and_status(number)
 
     def agreed(self) -> tuple[str, int] | None:
-        """The reason and the exit status, if any rank has been asked to stop."""
-        number = int(ranks.maximum(self._own_signal() or (OUT_OF_TIME if time.monotonic() > self._deadline else 0)))
-        if number == OUT_OF_TIME:
+        """Returns the reason and the exit status, if any rank has been asked to stop."""
+        request = self._local_signal()
+        if not request and time.monotonic() > self._deadline:
+            request = OUT_OF_TIME
+        request = int(ranks.maximum(request))
+        if request == OUT_OF_TIME:
             return "--max_runtime", 0
-        return (signal.Signals(number).name, 128 + number) if number else None
+        return _reason_and_status(request) if request else None

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
+from typing import Any
 
 from torch import nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig, PreTrainedModel
@@ -12,11 +13,14 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig,
 
 @dataclass(frozen=True)
 class Family:
+    """What dschat must know about an architecture beyond what its config says."""
+
     name: str
-    layers: str  # path of the layer list, from the backbone
-    qkv: tuple[str, ...] = ()  # separate projections of one input, which decoding joins into one product
+    layers: str  # the path from the backbone to the list of layers
+    qkv: tuple[str, ...] = ()  # separate projections of one input, which decoding joins
     rotary: bool = False  # whether the rotary kernel may stand in for its `apply_rotary_pos_emb`
-    old_rope_keys: Mapping[str, str] = field(default_factory=dict)  # rope_parameters key -> transformers 4's key
+    # This maps keys of `rope_parameters` to the names that transformers 4 has for them.
+    old_rope_keys: Mapping[str, str] = field(default_factory=dict)
 
 
 SEPARATE_QKV = ("q_proj", "k_proj", "v_proj")
@@ -44,9 +48,10 @@ FAMILIES = {
 
 
 def is_wrapper(config: PreTrainedConfig) -> bool:
-    """Whether it is an image-text model, with a text model inside."""
-    has_text_model = "text_config" in config.sub_configs and not getattr(config, "is_encoder_decoder", False)
-    return has_text_model and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    """Whether the config is that of an image-text model, which has a text model inside."""
+    if "text_config" not in config.sub_configs or getattr(config, "is_encoder_decoder", False):
+        return False
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -54,26 +59,31 @@ def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def as_text_model(name: str) -> str:
-    """The name that a wrapper's weight has in the text model alone."""
+    """Returns the name that a wrapper's weight has in the text model alone."""
     return re.sub(r"(^|(?<=\.))language_model\.", "", name)
 
 
 def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
-    """From token ids to the last hidden states."""
-    return (model.get_decoder() if is_wrapper(model.config) else model).base_model
+    """Returns the part of the model that maps token ids to the last hidden states."""
+    text_model = model.get_decoder() if is_wrapper(model.config) else model
+    return text_model.base_model
 
 
 def family_code(model: PreTrainedModel) -> ModuleType:
+    """Returns the Python module of transformers that defines the model's backbone."""
     return sys.modules[type(backbone_of(model)).__module__]
 
 
 def family_of(model: PreTrainedModel) -> Family:
-    """An unregistered family's layers are its largest list of modules."""
+    """Looks the family up. An unregistered family's layers are its largest list of modules."""
     model_type = text_config(model.config).model_type
     if model_type in FAMILIES:
         return FAMILIES[model_type]
-    lists = {name: module for name, module in backbone_of(model).named_modules() if isinstance(module, nn.ModuleList)}
-    layers = max(lists, key=lambda name: len(list(lists[name].modules())), default="")
+    list_sizes = {}
+    for path, module in backbone_of(model).named_modules():
+        if isinstance(module, nn.ModuleList):
+            list_sizes[path] = len(list(module.modules()))
+    layers = max(list_sizes, key=lambda path: list_sizes[path], default="")
     return Family(f"{model_type} (unregistered)", layers)
 
 
@@ -83,16 +93,20 @@ def layers_of(model: PreTrainedModel) -> nn.ModuleList:
 
 
 def layer_kinds(model: PreTrainedModel) -> list[Hashable]:
-    """Equal for the layers that are built alike and attend alike."""
-    spans = getattr(text_config(model.config), "layer_types", None) or ()
-    return [
-        (*spans[index : index + 1], *map(type, layer.modules()), *(own.shape for own in layer.parameters()))
-        for index, layer in enumerate(layers_of(model))
-    ]
+    """Returns a key for each layer. Layers that are built alike and attend alike get equal keys."""
+    layer_types = getattr(text_config(model.config), "layer_types", None) or ()
+    kinds: list[Hashable] = []
+    for index, layer in enumerate(layers_of(model)):
+        layer_type = layer_types[index : index + 1]  # empty if the config names none
+        classes = [type(module) for module in layer.modules()]
+        shapes = [parameter.shape for parameter in layer.parameters()]
+        kind: tuple[Any, ...] = (*layer_type, *classes, *shapes)
+        kinds.append(kind)
+    return kinds
 
 
 def position_limit(config: PreTrainedConfig) -> int | None:
-    """How many tokens the model can read, or None for a family with no limit (BLOOM)."""
+    """Returns how many tokens the model can read, or None for a family with no limit (BLOOM)."""
     config = text_config(config)
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if limit and "roberta" in config.model_type:
@@ -101,5 +115,6 @@ def position_limit(config: PreTrainedConfig) -> int | None:
 
 
 def output_width(config: PreTrainedConfig) -> int:
+    """Returns the width of the last hidden states, which OPT may project to another size."""
     config = text_config(config)
     return getattr(config, "word_embed_proj_dim", None) or config.hidden_size

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dschat.utils.config import EOT_TOKEN
+from dschat.utils.configs import EOT_TOKEN
 from dschat.utils.errors import UserError
 from dschat.utils.model.families import position_limit, text_config
 from dschat.utils.model.files.source import ModelSource
@@ -16,8 +16,12 @@ from dschat.utils.model.files.tokenizer import (
 )
 from dschat.utils.model.spec import ModelSpec
 
+NO_LIMIT = 2**31  # the length limit of a model that has none
+
 
 class RewardReader:
+    """Turns texts and rollouts into a reward model's tokens, and holds the spec that loads it."""
+
     def __init__(
         self, source: ModelSource, tokenizer: Tokenizer, label: str | None = None, added_token: str | None = None
     ) -> None:
@@ -26,28 +30,43 @@ class RewardReader:
                 f"{source.label} has no value head or classifier among its weights. "
                 "Give the folder that step 2 wrote, or a sequence classifier."
             )
-        self.source, self.tokenizer, self.is_causal = source, tokenizer, source.kind != "classifier"
+        self.source = source
+        self.tokenizer = tokenizer
+        self.is_causal = source.kind != "classifier"
         if tokenizer is not None and source.kind == "value":
             add_token(tokenizer, added_token)
-        head = "value" if self.is_causal else "classifier"
-        self.spec = ModelSpec("reward", source, head, vocabulary_size(tokenizer), label=self._label_index(label))  # type: ignore[arg-type]
-        self.limit = position_limit(source.config) or 2**31
+        self.spec = ModelSpec(
+            "reward",
+            source,
+            "value" if self.is_causal else "classifier",
+            vocabulary_size(tokenizer),
+            label=self._label_index(label),
+        )
+        self.limit = position_limit(source.config) or NO_LIMIT
         self.closing_text = self._closing_text()
 
     def _label_index(self, label: str | None) -> int:
+        """Returns the output that --reward_label names or numbers. The default is the last."""
         if self.source.kind in ("value", "language", "unknown"):
             if label is not None:
                 raise UserError(f"--reward_label is for classifiers, and {self.source.label} has a value head.")
             return 0
-        names = {str(name).lower(): index for index, name in self.source.config.id2label.items()}
-        names = {str(index): index for index in names.values()} | names
-        if label is not None and label.lower() not in names:
-            known = ", ".join(map(str, self.source.config.id2label.values()))
+        id2label = self.source.config.id2label
+        by_name = {str(name).lower(): index for index, name in id2label.items()}
+        by_number = {str(index): index for index in by_name.values()}
+        indices = by_number | by_name
+        if label is None:
+            return max(indices.values())
+        if label.lower() not in indices:
+            known = ", ".join(str(name) for name in id2label.values())
             raise UserError(f"--reward_label {label} is not a label of {self.source.label}, which has: {known}.")
-        return max(names.values()) if label is None else names[label.lower()]
+        return indices[label.lower()]
 
     def _closing_text(self) -> str:
-        """DeepSpeed-Chat's step 2 ended every text with a literal that most tokenizers read as ordinary tokens."""
+        """Returns the text that ended every example when the model was trained.
+
+        DeepSpeed-Chat's step 2 appends a literal that most tokenizers read as ordinary tokens.
+        """
         if self.source.kind != "value" or self.tokenizer is None:
             return ""
         if "closing_text" in self.source.record:
@@ -56,20 +75,33 @@ class RewardReader:
 
     def tokens_of_text(self, text: str) -> list[int]:
         ids = encode(self.tokenizer, text)
-        return without_closing_eos(self.tokenizer, ids) if self.source.kind == "value" else self.up_to_its_score(ids)
+        if self.source.kind == "value":
+            return without_closing_eos(self.tokenizer, ids)
+        return self.up_to_its_score(ids)
 
     def up_to_its_score(self, ids: list[int]) -> list[int]:
-        """transformers reads a causal classifier, in training too, at the last token that is not its padding."""
+        """Drops the tokens after the one at which the score is read.
+
+        transformers reads a causal classifier, in training too, at the last token that is not its
+        padding.
+        """
         config = text_config(self.source.config)
-        padding = getattr(config, "pad_token_id", None) if self.source.kind == "linear_classifier" else None
-        return ids[: max((at + 1 for at, token in enumerate(ids) if token != padding), default=len(ids))]
+        pad_id = None
+        if self.source.kind == "linear_classifier":
+            pad_id = getattr(config, "pad_token_id", None)
+        ends = (index + 1 for index, token in enumerate(ids) if token != pad_id)
+        return ids[: max(ends, default=len(ids))]
 
     def tokens_of_rollout(self, text: str, ids: Sequence[int] | None) -> list[int]:
-        """`ids` are the actor's own tokens less any closing EOS, if this model shares them."""
+        """Returns the tokens that score a rollout, which end with the closing text.
+
+        `ids` are the actor's tokens less any closing EOS, or None if this model has other tokens.
+        """
         if ids is None or (self.closing_text and self.tokens_of_text(text) == ids):
-            return self.tokens_of_text(text + self.closing_text)  # the closing text may merge with the last word
+            # The closing text may merge with the last word, so the two are encoded together.
+            return self.tokens_of_text(text + self.closing_text)
         return [*ids, *encode(self.tokenizer, self.closing_text, add_special_tokens=False)]
 
     def fitted(self, ids: list[int]) -> list[int]:
-        """Text that is too long loses its start. An empty one still needs a position to be read at."""
+        """Cuts the start off a text that is too long. An empty text gets one token to be read at."""
         return keep_end(self.tokenizer, ids, self.limit) or [self.tokenizer.eos_token_id or 0]

@@ -1,4 +1,4 @@
-"""Puts the rotary kernel in place of a family's own `apply_rotary_pos_emb`, which takes ten or twelve launches."""
+"""Puts the rotary kernel in place of a family's `apply_rotary_pos_emb`, which takes ten or twelve launches."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,6 +18,8 @@ def _turn(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: float
 
 
 class _Rotation(torch.autograd.Function):
+    """The rotary kernel, whose backward is the same rotation in the other direction."""
+
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(cos, sin)
@@ -25,15 +27,19 @@ class _Rotation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (by_query, by_key), (cos, sin) = gradients, ctx.saved_tensors
-        return *_turn(by_query, by_key, cos, sin, -1.0), None, None
+        grad_query, grad_key = gradients
+        cos, sin = ctx.saved_tensors
+        return *_turn(grad_query, grad_key, cos, sin, -1.0), None, None
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    """For a pack, in transformers' layout: [1, heads, tokens, dim]."""
-    by_token = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key))
-    return tuple(tensor.transpose(0, 1)[None] for tensor in _Rotation.apply(*by_token, cos[0], sin[0]))
+    """Rotates a pack's queries and keys, in transformers' layout: [1, heads, tokens, dim]."""
+    query = query.squeeze(0).transpose(0, 1)
+    key = key.squeeze(0).transpose(0, 1)
+    query, key = _Rotation.apply(query, key, cos[0], sin[0])
+    return query.transpose(0, 1)[None], key.transpose(0, 1)[None]
 
 
-def own_rotary(model: PreTrainedModel) -> AbstractContextManager[None]:
+def rotary_by_kernel(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """Inside this block, and in this thread, the model's family uses the rotary kernel."""
     return overridden_in_thread(family_code(model), apply_rotary_pos_emb=rotate)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from dschat.utils.config import STOCK_SCOPE, RunConfig
+from dschat.utils.configs import STOCK_SCOPE
 from dschat.utils.errors import UserError
 from dschat.utils.model.families import position_limit
 from dschat.utils.model.files.source import ModelSource
@@ -22,7 +22,9 @@ def require_four_bit(source: ModelSource, stage: int, prefix: str) -> None:
 
 @dataclass(frozen=True)
 class Tuning:
-    prefix: str  # of this model's flags: "", "actor_" or "critic_"
+    """What trains in a model, and at which rates."""
+
+    prefix: str  # that messages put before a setting's name: "", "actor_" or "critic_"
     learning_rate: float = 0.0
     weight_decay: float = 0.0
     lora_dim: int = 0
@@ -31,10 +33,13 @@ class Tuning:
     lora_learning_rate: float = 0.0
     only_lora: bool = False
     trains_experts: bool = False  # under LoRA, as if they were any other layer
+    lora_start: str = "original"
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """One of a run's models: where it comes from, what trains in it, and where it is placed."""
+
     role: str
     source: ModelSource
     head: Head
@@ -47,31 +52,7 @@ class ModelSpec:
     label: int = 0  # the classifier's label that is scored
     record: dict[str, Any] = field(default_factory=dict, compare=False)  # saved with the model, for later steps
     new_ending: tuple[int, int] | None = None  # an added token that a frozen head must give, and the EOS before it
-
-    @staticmethod
-    def trained(
-        role: str, source: ModelSource, head: Head, vocabulary: int, config: RunConfig, prefix: str = ""
-    ) -> "ModelSpec":
-        """Reads the flags that start with `prefix`."""
-        names = (
-            "learning_rate",
-            "weight_decay",
-            "lora_dim",
-            "lora_module_name",
-            "lora_learning_rate",
-            "dropout",
-            "zero_stage",
-        )
-        rate, decay, rank, scope, lora_rate, dropout, stage = (getattr(config, prefix + name) for name in names)
-        is_critic = prefix == "critic_"
-        for name in ("only_optimize_lora", "load_in_4bit"):
-            if getattr(config, name) and not rank and not is_critic:
-                raise UserError(f"--{name} needs adapters to train. Add --{prefix}lora_dim, for example 16.")
-        if four_bit := config.load_in_4bit and not is_critic:
-            require_four_bit(source, stage, prefix)
-        only_lora = config.only_optimize_lora and rank > 0
-        tuning = Tuning(prefix, rate, decay, rank, scope, config.lora_alpha, lora_rate, only_lora, config.train_experts)
-        return ModelSpec(role, source, head, vocabulary, tuning, dropout, stage, config.offload, four_bit)
+    only_real_tokens: bool = False  # rows of the head past `vocabulary` get no probability, as sampling needs
 
     @property
     def four_bit_experts(self) -> bool:

@@ -1,5 +1,6 @@
 """What each layer must remember for decoding. The decoder allocates by this account, and the plan counts by it."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -10,35 +11,47 @@ from dschat.utils.model.attention import Heads
 from dschat.utils.model.packed import PackedModel
 from dschat.utils.model.recurrence.hooks import Deltas
 
-RECURRENT = -1  # among the sliding windows by which pages are pooled: a row has one page, which holds all its states
+# The cache pools its pages by sliding window, and this key stands among the windows for recurrent
+# states. In that pool a row has one page, which holds all its states.
+RECURRENT = -1
 
 
 class _StandIn(torch.autograd.Function):
-    """Keeps for backward what the real function keeps."""
+    """Gives zeros in place of a real function's output, and saves for backward what that saves."""
 
     @staticmethod
     def forward(ctx: Any, shape: torch.Size, keeps_output: bool, *inputs: Tensor) -> Tensor:
         output = inputs[0].new_zeros(shape)
-        ctx.save_for_backward(*inputs, *[output] * keeps_output)
+        if keeps_output:
+            ctx.save_for_backward(*inputs, output)
+        else:
+            ctx.save_for_backward(*inputs)
         return output
 
 
+def _key_memory(heads: Heads) -> list[object]:
+    """Identifies the memory that holds a call's keys and values."""
+    return [(id(tensor.untyped_storage()), tensor.storage_offset()) for tensor in (heads.key, heads.value)]
+
+
+def _share_cache(first: Heads, second: Heads) -> bool:
+    return first.window == second.window and _key_memory(first) == _key_memory(second)
+
+
 class LayerStates:
-    """It stands in for attention and recurrence during one pass, and notes their calls."""
+    """A stand-in for attention and recurrence during one pass, which records their calls."""
 
     def __init__(self) -> None:
         self.attention: dict[nn.Module, Heads] = {}
-        self.owners: dict[nn.Module, nn.Module] = {}  # for each of those, the first layer that has the same keys
-        self.convolutions: list[Tensor] = []  # like one row's last inputs
+        # This maps each attention layer to the first layer that has the same keys and values.
+        self.owners: dict[nn.Module, nn.Module] = {}
+        self.convolutions: list[Tensor] = []  # each has the shape and type of a row's last inputs
         self.deltas: list[Deltas] = []
 
     def attend(self, heads: Heads) -> Tensor:
-        def memory(of: Heads) -> list[object]:
-            return [(id(own.untyped_storage()), own.storage_offset()) for own in (of.key, of.value)]
-
         self.attention[heads.layer] = heads
-        alike = (own for own in self.attention.values() if (own.window, memory(own)) == (heads.window, memory(heads)))
-        self.owners[heads.layer] = next(alike).layer
+        owner = next(call for call in self.attention.values() if _share_cache(call, heads))
+        self.owners[heads.layer] = owner.layer
         shape = (*heads.query.shape[:2], heads.value.shape[2])
         return _StandIn.apply(shape, True, heads.query, heads.key, heads.value)
 
@@ -52,20 +65,26 @@ class LayerStates:
 
     @property
     def state_shapes(self) -> list[tuple[int, int, int]]:
-        """Of one row's matrices, which are in fp32."""
-        return [(own.value.shape[1], own.key.shape[2], own.value.shape[2]) for own in self.deltas]
+        """The shape of a row's fp32 state in each recurrent layer: [heads, key_dim, value_dim]."""
+        return [(call.value.shape[1], call.key.shape[2], call.value.shape[2]) for call in self.deltas]
 
     @property
     def bytes_by_window(self) -> Counter[int]:
-        """For a token, and under RECURRENT for a row."""
+        """The cache's bytes for a token, by sliding window. Under RECURRENT they are for a row."""
         sizes: Counter[int] = Counter()
-        for heads in map(self.attention.__getitem__, set(self.owners.values())):
+        for layer in set(self.owners.values()):
+            heads = self.attention[layer]
             sizes[heads.window] += heads.pair_bytes
-        states = sum(4 * heads * keys * values for heads, keys, values in self.state_shapes)
-        return sizes + Counter({RECURRENT: states + sum(own.nbytes for own in self.convolutions)})
+        state_bytes = sum(torch.float32.itemsize * math.prod(shape) for shape in self.state_shapes)
+        convolution_bytes = sum(last_inputs.nbytes for last_inputs in self.convolutions)
+        # Adding counters drops the entries that are zero.
+        return sizes + Counter({RECURRENT: state_bytes + convolution_bytes})
 
     def covers(self, layers: int) -> bool:
-        """Whether each of so many layers mixed its tokens here. A lone convolution has an unknown scan after it."""
+        """Whether each of so many layers mixed its tokens through this object.
+
+        A convolution with no delta rule has some unknown scan after it, which does not count.
+        """
         has_calls = bool(self.attention) and len(self.attention) + len(self.deltas) >= layers
         return has_calls and bool(self.convolutions) == bool(self.deltas)
 
@@ -73,6 +92,8 @@ class LayerStates:
 def trace_layers(
     model: PackedModel, tokens: int, device: torch.device, states: LayerStates | None = None
 ) -> LayerStates:
-    zeros, states = torch.zeros(tokens, dtype=torch.long, device=device), states or LayerStates()
+    """Runs the backbone on so many dummy tokens, and returns the record of its layers' calls."""
+    zeros = torch.zeros(tokens, dtype=torch.long, device=device)
+    states = states or LayerStates()
     model.run_backbone(zeros, zeros, states.attend, states)
     return states

@@ -5,7 +5,10 @@ from torch import Tensor, nn
 
 
 class ValueHead(nn.Module):
-    """It standardises each feature, because raw hidden states can be large enough to make it diverge."""
+    """A linear critic over the actor's hidden states.
+
+    It standardises each feature, because raw hidden states can be large enough to make it diverge.
+    """
 
     mean: Tensor
     deviation: Tensor
@@ -13,13 +16,15 @@ class ValueHead(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.zeros(width)), nn.Parameter(torch.zeros(1))
+        self.weight = nn.Parameter(torch.zeros(width))
+        self.bias = nn.Parameter(torch.zeros(1))
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("deviation", torch.ones(width))
         self.register_buffer("is_calibrated", torch.tensor(False))
 
     @torch.no_grad()
     def calibrate(self, mean: Tensor, deviation: Tensor, mean_return: float) -> None:
+        """Fixes the features' statistics, and starts the bias at the mean return."""
         self.mean.copy_(mean)
         self.deviation.copy_(torch.where(deviation > 1e-6, deviation, 1))
         self.bias.fill_(mean_return)

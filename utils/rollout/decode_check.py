@@ -10,10 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dschat.utils import log
 from dschat.utils.model.attention import Heads
-from dschat.utils.model.experts import in_graph
-from dschat.utils.model.families import family_of
-from dschat.utils.model.packed import GRAPHED, Decoding, LanguageModel
-from dschat.utils.model.probes import (
+from dschat.utils.model.checks.probes import (
     failure_of,
     long_probe_texts,
     plain_hidden,
@@ -25,14 +22,17 @@ from dschat.utils.model.probes import (
     rounding_noise,
     steady_routing,
 )
+from dschat.utils.model.experts import in_graph
+from dschat.utils.model.families import family_of
+from dschat.utils.model.packed import GRAPHED, Decoding, LanguageModel
 from dschat.utils.model.recurrence.hooks import Deltas
 from dschat.utils.model.states import trace_layers
 from dschat.utils.rollout import scheduler
 from dschat.utils.rollout.graphs import run_and_capture
-from dschat.utils.rollout.joining import joined_projections
 from dschat.utils.rollout.paged_cache import PagedCache, attend_pages, states_of
+from dschat.utils.rollout.projections import joined_projections
 from dschat.utils.rollout.recurrent_states import step_states
-from dschat.utils.rollout.sampler import Sampling
+from dschat.utils.rollout.sampling import Sampling
 from dschat.utils.rollout.scheduler import PagedRow, PageScheduler, Prefill, pages_for
 
 STEPS = 3
@@ -51,7 +51,8 @@ def _check_variant(heads: Heads, splits: int) -> None:
 
     rows, kv_heads, dim = heads.key.shape
     block = decode_kernel.constants(heads.query.shape[1], kv_heads, dim, heads.window, splits)["BLOCK_T"]
-    pages, device = pages_for(max(heads.window, 2 * splits * block) + block + 7), heads.key.device
+    pages = pages_for(max(heads.window, 2 * splits * block) + block + 7)
+    device = heads.key.device
     capacity = pages * scheduler.PAGE_TOKENS
     position = torch.tensor([0, block + 1, capacity - 3], device=device)
     table = torch.randperm(rows * pages, generator=torch.Generator().manual_seed(0)).view(rows, pages).int().to(device)
@@ -82,14 +83,15 @@ def _check_variant(heads: Heads, splits: int) -> None:
 
 
 def _check_delta_step(deltas: Deltas) -> None:
-    """For a row that starts, and two that go on from their states."""
+    """Checks the delta nets' kernel on a row that starts, and two that go on from their states."""
     from dschat.utils.model.kernels.delta_kernel import delta_step
 
     query, key, value, log_decay, rate = map(random_like, deltas)
     deltas = Deltas(query, key, value, -log_decay.abs(), rate.sigmoid())
     page, position = torch.tensor([[2, 0, 3], [0, 1, 9]], device=key.device)
     states = torch.randn(4, value.shape[1], key.shape[2], value.shape[2], device=key.device)
-    wanted = step_states(deltas, plain := states.clone(), page, position)
+    plain = states.clone()
+    wanted = step_states(deltas, plain, page, position)
     require_close_rows(delta_step(*deltas, states, page, position), wanted.float())
     require_close_rows(states, plain)
 
@@ -105,9 +107,9 @@ def _check_kernel(model: LanguageModel) -> None:
         with joined_projections(model):
             calls += probe_heads(model, 3)
     for heads in calls:
-        for splits in {
-            decode_kernel.splits_for(rows, heads.key.shape[1]) for rows in range(1, decode_kernel.BUSY_PROGRAMS + 1)
-        }:
+        kv_heads = heads.key.shape[1]
+        row_counts = range(1, decode_kernel.BUSY_PROGRAMS + 1)
+        for splits in {decode_kernel.splits_for(rows, kv_heads) for rows in row_counts}:
             _check_variant(heads, splits)
 
 
@@ -118,12 +120,13 @@ def _prefilled(
     cache = PagedCache(model, states_of(model, model.device), scheduler.PAGE_TOKENS, model.device)
     rows = [PagedRow(text[: 1 - STEPS], limit=len(text) + 1) for text in texts]
     pages = PageScheduler(rows, len(rows), 0, cache.pages)
-    due, tables = pages.admit(0), {}
+    due = pages.admit(0)
+    tables = {}
     pages.reserve(STEPS)
     for window, pool in pages.pools.items():
         cache.grow(window, pool.size)
-        own = [torch.tensor(row.tables[window], dtype=torch.int32, device=model.device) for row in rows]
-        tables[window] = pad_sequence(own, batch_first=True)
+        by_row = [torch.tensor(row.tables[window], dtype=torch.int32, device=model.device) for row in rows]
+        tables[window] = pad_sequence(by_row, batch_first=True)
     cache.prefill(due)
     return cache, tables, due
 
@@ -132,20 +135,23 @@ def _check(model: LanguageModel, sampling: Sampling) -> None:
     """Prefill and a few steps, against the logits of the model's own forward."""
     if model.paths.decoding == "kernel":
         _check_kernel(model)
-    device, use_graph = model.device, model.paths.decoding in GRAPHED.values()
+    device = model.device
+    use_graph = model.paths.decoding in GRAPHED.values()
     texts = probe_texts(model) + long_probe_texts(model)
     if model.rope_switch:  # rows on its two sides never decode together
         texts = [text[: max(model.rope_switch, STEPS + 1)] for text in texts]
     plain = [model.logits(hidden[-STEPS:]) for hidden in plain_hidden(model, texts)]
-    (cache, tables, prefills), noise = _prefilled(model, texts), rounding_noise(model)
+    cache, tables, prefills = _prefilled(model, texts)
+    noise = rounding_noise(model)
     position = torch.tensor([len(text) - STEPS for text in texts], device=device)
-    token, uniform = torch.zeros_like(position), torch.zeros(len(texts), 1, device=device)
+    token = torch.zeros_like(position)
+    uniform = torch.zeros(len(texts), 1, device=device)
     logits = torch.empty(len(texts), plain[0].shape[-1], device=device)
 
     def step() -> None:
         with in_graph() if use_graph else nullcontext():
             logits.copy_(cache.next_logits(token, position, tables, max(map(len, texts))))
-        sampling.draw(logits, uniform, model.vocabulary, 1.0)
+        sampling.draw(logits, uniform, model.vocabulary)
 
     with joined_projections(model) if device.type == "cuda" else nullcontext():
         if use_graph:
@@ -187,4 +193,6 @@ def check_decoding(short: LanguageModel, sampling: Sampling, with_graphs: bool =
     on_card = short.device.type == "cuda"
     ways: list[Decoding] = ["kernel", "cache"] if on_card and short.model.dtype != torch.float32 else ["cache"]
     eager: Decoding = next(filter(passes, ways), "plain")
-    return GRAPHED[eager] if on_card and with_graphs and eager in GRAPHED and passes(GRAPHED[eager]) else eager
+    if on_card and with_graphs and eager in GRAPHED and passes(GRAPHED[eager]):
+        return GRAPHED[eager]
+    return eager

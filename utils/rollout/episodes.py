@@ -1,4 +1,4 @@
-"""A request on its way through its turns. An ordinary one has a single turn."""
+"""A request on its way through its turns."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -7,57 +7,74 @@ from functools import cached_property
 
 import numpy as np
 
-from dschat.utils.rollout.sampler import Answer, Request, Sampling
+from dschat.utils.rollout.sampling import Answer, Request
 
 # Given a turn's answer, it promises the tokens that follow it, such as a tool's output, or None to end the episode.
-Reply = Callable[[Answer], Future[list[int] | None]]
+# Where it knows at once that the episode is over, it gives None in place of a promise, which frees the row's pages.
+Reply = Callable[[Answer], Future[list[int] | None] | None]
 
 
 class Episode:
-    """Its answers and replies together take at most the sampling's `max_tokens`."""
+    """A request with the answers that it has had so far. Without a `reply`, it has a single turn.
 
-    def __init__(self, request: Request, sampling: Sampling, reply: Reply | None = None) -> None:
-        self.request, self.sampling, self.reply = request, sampling, reply  # the request is that of the current turn
+    Its answers and replies together take at most the sampling's `max_tokens`.
+    """
+
+    def __init__(self, request: Request, reply: Reply | None = None) -> None:
+        self.request = request  # of the current turn
+        self.reply = reply
         self.turns: list[Answer] = []
-        self.drawn: list[int] = []
+        self.drawn: list[int] = []  # in the current turn
         self.logprobs: list[float] = []
         self.awaited: Future[list[int] | None] | None = None
         self.is_over = False
-
-    @property
-    def turn_room(self) -> int:
-        return self.sampling.max_tokens - self.request.start
+        self._version = 0  # of the weights that began the current turn
 
     @cached_property
     def _uniforms(self) -> np.ndarray:
-        return self.sampling.uniforms([replace(self.request, start=0)])[0]
+        return self.request.uniforms()
 
     def next_uniforms(self, steps: int) -> np.ndarray:
-        return self._uniforms[self.request.start + len(self.drawn) :][:steps]
+        position = self.request.start + len(self.drawn)
+        return self._uniforms[position : position + steps]
 
-    def take(self, tokens: list[int], logprobs: list[float], reads_text: bool) -> bool:
-        """Whether these end the turn. Stop strings are slow to find, so they count only if it `reads_text`."""
+    def take(self, tokens: list[int], logprobs: list[float], version: int, reads_text: bool) -> bool:
+        """Adds tokens, and says whether they end the turn.
+
+        Stop strings are slow to find, so they are looked for only if it `reads_text`.
+        """
+        if not self.drawn:
+            self._version = version
         self.drawn += tokens
         self.logprobs += logprobs
-        find_stop = self.sampling.find_stop
-        has_ended = tokens[-1] in self.sampling.stop_ids or len(self.drawn) == self.turn_room
-        if has_ended := has_ended or bool(reads_text and find_stop and find_stop(self.request.prompt, self.drawn)):
-            self.end_turn(self.sampling.finish(self.request, self.drawn, np.array(self.logprobs, np.float32)))
+        request = self.request
+        find_stop = request.sampling.find_stop
+        has_ended = tokens[-1] in request.sampling.stop_ids or len(self.drawn) == request.room
+        if not has_ended and reads_text and find_stop:
+            has_ended = bool(find_stop(request.prompt, self.drawn))
+        if has_ended:
+            self.end_turn(request.answer(self.drawn, np.array(self.logprobs, np.float32), self._version))
         return has_ended
 
     def end_turn(self, answer: Answer) -> None:
         self.turns.append(answer)
-        self.drawn, self.logprobs = [], []
+        self.drawn = []
+        self.logprobs = []
         self.awaited = self.reply(answer) if self.reply and answer.stopped else None
         self.is_over = self.awaited is None
 
     def go_on(self) -> list[int] | None:
-        """Waits for the reply, and starts the next turn after it. None if there is none, or no room for a turn."""
+        """Waits for the reply, starts the next turn after it, and gives its tokens.
+
+        It gives None if the episode is over, for lack of a reply or of room for another turn.
+        """
         assert self.awaited is not None
-        more, self.awaited = self.awaited.result(), None
-        added = self.turns[-1].tokens + (more or [])
-        self.is_over = more is None or len(added) >= self.turn_room
+        reply = self.awaited.result()
+        self.awaited = None
+        request = self.request
+        added = self.turns[-1].tokens + (reply or [])
+        self.is_over = reply is None or len(added) >= request.room
         if self.is_over:
             return None
-        self.request = replace(self.request, prompt=self.request.prompt + added, start=self.request.start + len(added))
-        return more
+        self.request = replace(request, prompt=request.prompt + added, start=request.start + len(added))
+        return reply

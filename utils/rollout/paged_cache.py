@@ -1,8 +1,9 @@
 """The pages of keys and recurrent states: written by prefill, and read through page tables by decoding."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from dschat.utils.model.attention import Heads, attend_masked
 from dschat.utils.model.packed import LanguageModel
 from dschat.utils.model.recurrence.hooks import Recur
-from dschat.utils.model.recurrence.strands import Strands
+from dschat.utils.model.recurrence.segments import Segments
 from dschat.utils.model.states import RECURRENT, LayerStates, trace_layers
 from dschat.utils.packing import Pack, Tree, on_device
 from dschat.utils.rollout.recurrent_states import StatesInPrefill, StatesInStep
@@ -19,153 +20,297 @@ from dschat.utils.rollout.scheduler import SCRATCH, Prefill, Tables
 
 
 def states_of(model: LanguageModel, device: torch.device) -> LayerStates:
+    """Traces a pass of one token, to learn what each layer keeps between steps."""
     return model(lambda: trace_layers(model, 1, device))
 
 
+def _gather_blocks(stored: Tensor, blocks: Tensor, buffer: Tensor | None) -> Tensor:
+    """Copies each row's pages into [rows, kv_heads, tokens, dim]. A block is one KV head's part of a page."""
+    rows, kv_heads, _ = blocks.shape
+    all_blocks = stored.flatten(0, 1)
+    indices = blocks.flatten()
+    if buffer is not None:
+        buffer.resize_(0)
+    gathered = torch.index_select(all_blocks, 0, indices, out=buffer)
+    return gathered.view(rows, kv_heads, -1, stored.shape[3])
+
+
 def attend_pages(
-    heads: Heads, keys: Tensor, values: Tensor, position: Tensor, table: Tensor, span: int,
+    heads: Heads,
+    keys: Tensor,
+    values: Tensor,
+    position: Tensor,
+    table: Tensor,
+    span: int,
     buffers: Sequence[Tensor | None] = (None, None),
-) -> Tensor:  # fmt: skip
-    """The kernel's twin. It gathers the first `span` positions of every row, and reads them under a mask."""
-    (_, kv_heads, page_tokens, _), device = keys.shape, position.device
-    page, offset = table.gather(1, position[:, None] // page_tokens)[:, 0], position % page_tokens
-    keys[page, :, offset], values[page, :, offset] = heads.key, heads.value
-    blocks = table[:, None, : -(-span // page_tokens)] * kv_heads + torch.arange(kv_heads, device=device)[:, None]
-    keys, values = (
-        torch.index_select(stored.flatten(0, 1), 0, blocks.flatten(), out=None if own is None else own.resize_(0)).view(
-            len(table), kv_heads, -1, stored.shape[3]
-        )
-        for stored, own in zip((keys, values), buffers, strict=True)
-    )
+) -> Tensor:
+    """The plain torch twin of the decode kernel.
+
+    It writes each row's new key and value, gathers the first `span` positions of every row, and reads them under a
+    mask.
+    """
+    _, kv_heads, page_tokens, _ = keys.shape
+    device = position.device
+
+    page = table.gather(1, position[:, None] // page_tokens)[:, 0]
+    offset = position % page_tokens
+    keys[page, :, offset] = heads.key
+    values[page, :, offset] = heads.value
+
+    pages_read = table[:, None, : math.ceil(span / page_tokens)]
+    blocks = pages_read * kv_heads + torch.arange(kv_heads, device=device)[:, None]
+    key_buffer, value_buffer = buffers
+    row_keys = _gather_blocks(keys, blocks, key_buffer)
+    row_values = _gather_blocks(values, blocks, value_buffer)
+
     age = position[:, None] - torch.arange(span, device=device)
     visible = (age >= 0) & (age < (heads.window or span))
-    grouped = heads.query.unflatten(1, (kv_heads, -1))  # heads that share a KV head act as its queries
-    keys, values, visible = keys[:, :, :span], values[:, :, :span], visible[:, None, None]
-    sinks = None if heads.sinks is None else heads.sinks.view(kv_heads, -1)
-    return attend_masked(grouped, keys, values, visible, sinks, heads.scale).flatten(1, 2)
+    # The query heads that share a KV head act as its queries.
+    grouped_query = heads.query.unflatten(1, (kv_heads, -1))
+    attended = attend_masked(
+        grouped_query,
+        row_keys[:, :, :span],
+        row_values[:, :, :span],
+        visible=visible[:, None, None],
+        sinks=None if heads.sinks is None else heads.sinks.view(kv_heads, -1),
+        scale=heads.scale,
+    )
+    return attended.flatten(1, 2)
+
+
+class _KeyWrites(NamedTuple):
+    """Where a pass stores its keys and values. Each tensor has an entry for each token that is stored."""
+
+    source: Tensor  # the token's index in the pass
+    page: Tensor
+    offset: Tensor  # within the page
 
 
 class PagedCache:
+    """The tensors behind the scheduler's pages, and the three passes that use them: prefill, extend and decode."""
+
     def __init__(self, model: LanguageModel, layers: LayerStates, page_tokens: int, device: torch.device) -> None:
-        self.model, self.page_tokens, self.device = model, page_tokens, device
+        self.model = model
+        self.page_tokens = page_tokens
+        self.device = device
         self.uses_kernel = model.paths.decoding in ("graph", "kernel")
-        self.pages = dict.fromkeys(sorted(layers.bytes_by_window, reverse=True), 0)  # beside the scratch page
+        # The number of pages for each window, not counting the scratch page.
+        self.pages = dict.fromkeys(sorted(layers.bytes_by_window, reverse=True), 0)
         self.windows = [window for window in self.pages if window != RECURRENT]
+
         # Keys and values, each [pages, kv_heads, page_tokens, dim]. Layers that share keys share their pages too.
-        pairs = {
-            layer: [new.new_zeros(1, new.shape[1], page_tokens, new.shape[2]) for new in (heads.key, heads.value)]
-            for layer, heads in layers.attention.items()
-            if layers.owners[layer] is layer
-        }
+        pairs = {}
+        for layer, heads in layers.attention.items():
+            if layers.owners[layer] is layer:
+                pairs[layer] = [self._scratch_page(heads.key), self._scratch_page(heads.value)]
         self.stored = {layer: pairs[owner] for layer, owner in layers.owners.items()}
-        self.last_inputs = [own.new_zeros(1, *own.shape) for own in layers.convolutions]
+
+        # The states of recurrent layers: the last inputs of each convolution, and each delta rule's matrices.
+        self.last_inputs = [inputs.new_zeros(1, *inputs.shape) for inputs in layers.convolutions]
         self.matrices = [torch.zeros(1, *shape, dtype=torch.float32, device=device) for shape in layers.state_shapes]
-        self._all = [(layers.attention[layer].window, pair) for layer, pair in pairs.items()]
-        self._all += [(RECURRENT, self.last_inputs), (RECURRENT, self.matrices)]
-        # For the twin's gathers. On CPU, fresh memory for each layer would cost several times the attention itself.
-        self._buffers = [torch.empty(0, dtype=model.model.dtype) if device.type == "cpu" else None for _ in range(2)]
+
+        # Each of the lists above, with its window. `grow` replaces the tensors within these lists.
+        self._tensor_lists = [(layers.attention[layer].window, pair) for layer, pair in pairs.items()]
+        self._tensor_lists += [(RECURRENT, self.last_inputs), (RECURRENT, self.matrices)]
+
+        # `attend_pages` gathers into these. On CPU, fresh memory for each layer would cost several times the
+        # attention itself.
+        self._buffers: list[Tensor | None] = [None, None]
+        if device.type == "cpu":
+            self._buffers = [torch.empty(0, dtype=model.model.dtype) for _ in range(2)]
+
+    def _scratch_page(self, like: Tensor) -> Tensor:
+        """A cache of one page, for keys or values of the shape [tokens, kv_heads, dim]."""
+        _, kv_heads, dim = like.shape
+        return like.new_zeros(1, kv_heads, self.page_tokens, dim)
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for _, tensors in self._all for tensor in tensors)
+        return sum(tensor.nbytes for _, tensors in self._tensor_lists for tensor in tensors)
 
     def grow(self, window: int, pages: int) -> None:
-        """One tensor at a time, so the old cache and the new are never both whole. Their addresses change."""
+        """Enlarges a window's tensors to so many pages, which changes their addresses.
+
+        It replaces one tensor at a time, so that the old cache and the new are never both whole.
+        """
         self.pages[window] = pages
-        # The twin multiplies unwritten places by zero, so they must not hold NaN.
-        allocate = Tensor.new_empty if self.uses_kernel and window != RECURRENT else Tensor.new_zeros
-        for tensors in (tensors for own, tensors in self._all if own == window):
+        # The kernels' twins multiply unwritten places by zero, so those must not hold NaN.
+        may_be_uninitialized = self.uses_kernel and window != RECURRENT
+        allocate = Tensor.new_empty if may_be_uninitialized else Tensor.new_zeros
+        for list_window, tensors in self._tensor_lists:
+            if list_window != window:
+                continue
             for index, old in enumerate(tensors):
                 tensors[index] = allocate(old, (1 + pages, *old.shape[1:]))
                 tensors[index][: len(old)] = old
 
-    def _addresses(self, tables: Sequence[Tables], spans: Sequence[range], window: int) -> tuple[np.ndarray, ...]:
-        """The page and the place in it, for some positions of each row."""
-        positions = [np.arange(span.start, span.stop) for span in spans]
-        pages = [np.array(own[window])[at // self.page_tokens] for own, at in zip(tables, positions, strict=True)]
-        return np.concatenate(pages), np.concatenate(positions) % self.page_tokens
+    def _addresses(
+        self, tables: Sequence[Tables], spans: Sequence[range], window: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The page, and the offset within it, of every position in each row's span."""
+        pages = []
+        offsets = []
+        for row_tables, span in zip(tables, spans, strict=True):
+            positions = np.arange(span.start, span.stop)
+            pages.append(np.array(row_tables[window])[positions // self.page_tokens])
+            offsets.append(positions % self.page_tokens)
+        return np.concatenate(pages), np.concatenate(offsets)
 
-    def _writes(self, prefills: Sequence[Prefill], sources: np.ndarray) -> dict[int, list[Tensor]]:
-        """By window: which of the pass's tokens are stored, in which pages, and where in them."""
-        tables, spans = [own.writes for own in prefills], [range(own.start, own.row.cached) for own in prefills]
-        addresses = {window: self._addresses(tables, spans, window) for window in self.windows}
-        return {
-            window: [on_device(column[page != SCRATCH], self.device) for column in (sources, page, offset)]
-            for window, (page, offset) in addresses.items()
-        }
+    def _writes(self, prefills: Sequence[Prefill], sources: np.ndarray) -> dict[int, _KeyWrites]:
+        """For each window, where the rows' new tokens are stored. `sources` has their indices in the pass."""
+        tables = [prefill.writes for prefill in prefills]
+        spans = [range(prefill.start, prefill.row.cached) for prefill in prefills]
+        writes = {}
+        for window in self.windows:
+            pages, offsets = self._addresses(tables, spans, window)
+            is_written = pages != SCRATCH
+            writes[window] = _KeyWrites(
+                source=on_device(sources[is_written], self.device),
+                page=on_device(pages[is_written], self.device),
+                offset=on_device(offsets[is_written], self.device),
+            )
+        return writes
 
-    def _store(self, heads: Heads, source: Tensor, page: Tensor, offset: Tensor) -> None:
-        for stored, new in zip(self.stored[heads.layer], (heads.key, heads.value), strict=True):
-            stored[page, :, offset] = new[source]
+    def _reads(self, prefills: Sequence[Prefill]) -> dict[int, tuple[Tensor, Tensor]]:
+        """For each window, the pages and offsets of the tokens that the rows have already cached."""
+        tables = [prefill.row.tables for prefill in prefills]
+        spans = [range(prefill.start) for prefill in prefills]
+        reads = {}
+        for window in self.windows:
+            pages, offsets = self._addresses(tables, spans, window)
+            reads[window] = (on_device(pages, self.device), on_device(offsets, self.device))
+        return reads
 
-    def _states(self, prefills: Sequence[Prefill], strands: Strands, sources: list[int], goes_on: bool) -> Recur:
+    def _store(self, heads: Heads, writes: _KeyWrites) -> None:
+        keys, values = self.stored[heads.layer]
+        keys[writes.page, :, writes.offset] = heads.key[writes.source]
+        values[writes.page, :, writes.offset] = heads.value[writes.source]
+
+    def _recurrence(
+        self, prefills: Sequence[Prefill], segments: Segments, sources: list[int], *, goes_on: bool
+    ) -> Recur:
+        """What the recurrent layers call in a pass, so that each row's page gets the states of its sequence."""
         if RECURRENT not in self.pages or not prefills:
-            return strands
-        pages = [own.writes[RECURRENT][0] for own in prefills]
-        targets, ends = (on_device(np.array(own), self.device) for own in (pages, sources))
-        return StatesInPrefill(iter(self.last_inputs), iter(self.matrices), strands, targets, ends, goes_on)
+            return segments
+        pages = [prefill.writes[RECURRENT][0] for prefill in prefills]
+        return StatesInPrefill(
+            last_inputs=iter(self.last_inputs),
+            matrices=iter(self.matrices),
+            segments=segments,
+            pages=on_device(np.array(pages), self.device),
+            sources=on_device(np.array(sources), self.device),
+            goes_on=goes_on,
+        )
+
+    def _writes_from_pack(self, prefills: Sequence[Prefill], pack: Pack, sequences: list[int]) -> dict[int, _KeyWrites]:
+        """The writes of a pass over `pack`. `sequences` says which of the pack's sequences is each row's text."""
+        starts = np.cumsum([0, *pack.lengths])
+        sources = []
+        for prefill, sequence in zip(prefills, sequences, strict=True):
+            sources.append(starts[sequence] + np.arange(prefill.start, pack.lengths[sequence]))
+        writes = self._writes(prefills, np.concatenate(sources))
+        # The model may lay the pack's tokens out in other places, as when it computes a shared prefix once.
+        for window, in_pack in writes.items():
+            writes[window] = in_pack._replace(source=self.model.places(pack, in_pack.source))
+        return writes
 
     def prefill(self, prefills: Sequence[Prefill]) -> None:
         """Runs each distinct text from its start, once. With no rows, it only keeps this rank in step."""
-        texts = [tuple(own.row.tokens[: own.row.cached]) for own in prefills]
-        distinct = list(dict.fromkeys(texts)) or [(0,)]
-        pack, writes = Pack.ending(distinct, self.device), {}
-        if prefills:
-            first = dict(zip(distinct, accumulate(pack.lengths, initial=0), strict=False))
-            ends = [first[text] + np.arange(own.start, len(text)) for text, own in zip(texts, prefills, strict=True)]
-            for window, (source, *address) in self._writes(prefills, np.concatenate(ends)).items():
-                writes[window] = [self.model.places(pack, source), *address]
-        ids, positions, attend_texts, strands = self.model.layout(pack)
-        numbers = {text: number for number, text in enumerate(distinct)}
-        recur = self._states(prefills, strands, [numbers[text] for text in texts], goes_on=False)
+        texts = [tuple(prefill.row.tokens[: prefill.row.cached]) for prefill in prefills]
+        distinct_texts = list(dict.fromkeys(texts)) or [(0,)]
+        sequence_of = {text: index for index, text in enumerate(distinct_texts)}
+        sequences = [sequence_of[text] for text in texts]
+
+        pack = Pack.ending(distinct_texts, self.device)
+        writes = self._writes_from_pack(prefills, pack, sequences) if prefills else {}
+        ids, positions, attend_texts, segments = self.model.layout(pack)
+        recur = self._recurrence(prefills, segments, sequences, goes_on=False)
 
         def attend(heads: Heads) -> Tensor:
             if writes:
-                self._store(heads, *writes[heads.window])
+                self._store(heads, writes[heads.window])
             return attend_texts(heads)
 
         self.model(lambda: self.model.run_backbone(ids, positions, attend, recur))
 
+    def _tree_of_new_tokens(self, prefills: Sequence[Prefill], pack: Pack) -> Tree:
+        """A tree that computes only the rows' new tokens. The cached tokens have the places after those."""
+        lengths = [prefill.row.cached - prefill.start for prefill in prefills]
+        is_new = np.concatenate([np.arange(prefill.row.cached) >= prefill.start for prefill in prefills])
+        new_first = np.argsort(~is_new, kind="stable")
+        new = on_device(new_first[: sum(lengths)], self.device)
+        places = on_device(np.argsort(new_first), self.device)
+        bounds = on_device(np.cumsum([0, *lengths], dtype=np.int32), self.device)
+        return Tree(
+            ids=pack.ids[new],
+            positions=pack.positions[new],
+            lengths=lengths,
+            bounds=bounds,
+            places=places,
+            distinct_outputs=new[:0],
+            output_places=new[:0],
+            parents=[-1] * len(prefills),
+        )
+
     def extend(self, prefills: Sequence[Prefill]) -> None:
         """Runs only the rows' new tokens, as the ends of a tree whose earlier keys come from the cache."""
-        rows, earlier = [own.row for own in prefills], [range(own.start) for own in prefills]
+        rows = [prefill.row for prefill in prefills]
         pack = Pack.ending([row.tokens[: row.cached] for row in rows], self.device)
-        is_new = np.concatenate([np.arange(own.row.cached) >= own.start for own in prefills])
-        lengths, order = [own.row.cached - own.start for own in prefills], np.argsort(~is_new, kind="stable")
-        new, places = (on_device(indices, self.device) for indices in (order[: sum(lengths)], np.argsort(order)))
-        bounds = on_device(np.cumsum([0, *lengths], dtype=np.int32), self.device)
-        tree = Tree(pack.ids[new], pack.positions[new], lengths, bounds, places, new[:0], new[:0], [-1] * len(rows))
-        recur = self._states(prefills, Strands(lengths, tree.parents, self.device), [*range(len(rows))], goes_on=True)
-        writes, tables = self._writes(prefills, np.arange(len(new))), [row.tables for row in rows]
-        reads = {
-            w: [on_device(part, self.device) for part in self._addresses(tables, earlier, w)] for w in self.windows
-        }
+        tree = self._tree_of_new_tokens(prefills, pack)
+        segments = Segments(tree.lengths, tree.parents, self.device)
+        recur = self._recurrence(prefills, segments, list(range(len(rows))), goes_on=True)
+        writes = self._writes(prefills, np.arange(sum(tree.lengths)))
+        reads = self._reads(prefills)
 
         def attend(heads: Heads) -> Tensor:
-            self._store(heads, *writes[heads.window])
-            (page, offset), pairs = (
-                reads[heads.window],
-                zip(self.stored[heads.layer], (heads.key, heads.value), strict=True),
-            )
-            key, value = (torch.cat([own, stored[page, :, offset]]) for stored, own in pairs)
+            self._store(heads, writes[heads.window])
+            keys, values = self.stored[heads.layer]
+            page, offset = reads[heads.window]
+            key = torch.cat([heads.key, keys[page, :, offset]])
+            value = torch.cat([heads.value, values[page, :, offset]])
             return self.model.attend_tree(pack, tree, replace(heads, key=key, value=value))
 
         self.model(lambda: self.model.run_backbone(tree.ids, tree.positions, attend, recur))
 
     def next_logits(self, token: Tensor, position: Tensor, tables: Mapping[int, Tensor], span: int) -> Tensor:
-        """One token for each row, run as a pack of one-token sequences. No position may reach `span`."""
+        """Runs one token for each row, as a pack of one-token sequences. No position may reach `span`."""
 
         def attend(heads: Heads) -> Tensor:
-            (keys, values), table = self.stored[heads.layer], tables[heads.window]
+            keys, values = self.stored[heads.layer]
+            table = tables[heads.window]
             if not self.uses_kernel:
-                return attend_pages(heads, keys, values, position, table, span, self._buffers)
-            from dschat.utils.model.kernels.decode_kernel import decode_attention  # CPU builds of torch bring no Triton
+                return attend_pages(
+                    heads, keys, values, position=position, table=table, span=span, buffers=self._buffers
+                )
+            # The import is late because CPU builds of torch bring no Triton.
+            from dschat.utils.model.kernels.decode_kernel import decode_attention
 
-            new = heads.query, heads.key, heads.value
-            return decode_attention(*new, keys, values, position, heads.scale, heads.window, None, table, heads.sinks)
+            return decode_attention(
+                heads.query,
+                heads.key,
+                heads.value,
+                keys=keys,
+                values=values,
+                position=position,
+                scale=heads.scale,
+                window=heads.window,
+                splits=None,
+                table=table,
+                sinks=heads.sinks,
+            )
 
         recur = None
         if RECURRENT in tables:
-            page = tables[RECURRENT][:, 0].long()
-            recur = StatesInStep(iter(self.last_inputs), iter(self.matrices), page, position, self.uses_kernel)
-        return self.model(lambda: self.model.logits(self.model.run_backbone(token, position, attend, recur)))
+            recur = StatesInStep(
+                last_inputs=iter(self.last_inputs),
+                matrices=iter(self.matrices),
+                page=tables[RECURRENT][:, 0].long(),
+                position=position,
+                uses_kernel=self.uses_kernel,
+            )
+
+        def logits() -> Tensor:
+            hidden = self.model.run_backbone(token, position, attend, recur)
+            return self.model.logits(hidden)
+
+        return self.model(logits)

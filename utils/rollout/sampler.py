@@ -1,84 +1,262 @@
-"""Drawing tokens from fixed uniforms, so that what is sampled does not depend on how rows are batched."""
+"""The `Sampler`, which answers requests on the training weights."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+import math
+import sys
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from dschat.utils.model.files.tokenizer import Tokenizer, decode_answer
-from dschat.utils.model.logprobs import log_distribution
+from dschat.utils import log
+from dschat.utils.chunks import Chunks
+from dschat.utils.errors import RunError, UserError
+from dschat.utils.job import ranks, watchdog
+from dschat.utils.model.families import position_limit
+from dschat.utils.model.fusing import fused
+from dschat.utils.model.packed import GRAPHED, LanguageModel
+from dschat.utils.model.rope_switch import long_rope_for
+from dschat.utils.model.states import LayerStates
+from dschat.utils.rollout import scheduler
+from dschat.utils.rollout.decode_loop import DecodeLoop, Stepping
+from dschat.utils.rollout.episodes import Episode, Reply
+from dschat.utils.rollout.paged_cache import PagedCache, states_of
+from dschat.utils.rollout.plain import generate_plainly
+from dschat.utils.rollout.projections import joined_projections, weights_first
+from dschat.utils.rollout.sampling import Answer, Request, Sampling
+
+FILLER = Request([0], Sampling(max_tokens=1, stop_ids=()), index=0)  # for a rank that only keeps in step
 
 
 @dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    index: int  # of the prompt, in the run's global order
-    sample: int = 0  # which of that prompt's answers
-    start: int = 0  # in a later turn of an episode: how many of the prompt's tokens the earlier turns have added
+class WeightAccess:
+    """How a sampler gets at weights that an engine holds. The defaults are for a model that stands alone."""
+
+    ready: Callable[[], AbstractContextManager[None]] = nullcontext  # around all the sampling between two pauses
+    stepping: Stepping = nullcontext
+    lockstep: bool = False  # the weights stay sharded, so every rank must make the same number of forward calls
+    version: Callable[[], int] = lambda: 0  # gives the updates that the weights have taken
 
 
-@dataclass(frozen=True)
-class Answer:
-    tokens: list[int]  # through the token that stopped it
-    logprobs: np.ndarray  # the sampler's, before top-k and top-p
-    stopped: bool
+class Sampler:
+    """Answers requests on a model's own weights, with a paged cache that rows with the same start share.
 
+    `sample` does it all. Below that, `add` takes a request for this rank, and each `step` decodes a few tokens of the
+    running ones. From the first step until `pause`, the adapters are fused into the weights. Under ZeRO-3, all ranks
+    must step and pause together.
+    """
 
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int
-    stop_ids: tuple[int, ...]
-    seed: int = 0
-    top_k: int = 0
-    top_p: float = 1.0
-    greedy: bool = False
-    # Given a prompt and the answer so far: how many of its tokens complete a stop string, if any do.
-    find_stop: Callable[[list[int], list[int]], int | None] | None = None
+    def __init__(self, model: LanguageModel, chunks: Chunks, access: WeightAccess | None = None) -> None:
+        self.model = model
+        self.chunks = chunks
+        self.access = access or WeightAccess()
+        self.decode_steps = 0  # that this rank has taken so far
+        self._unfinished: list[Episode] = []
+        self._has_newcomers = False
+        self._weights: ExitStack | None = None  # restores them, and is None during a pause
+        self._syncs: Generator[None, None, None] | None = None  # the work under way
+        self._usual_pages: dict[int, int] = {}
+        self._prompts_sampled = 0
+        self._positions = position_limit(model.model.config)
 
-    def uniforms(self, requests: Sequence[Request]) -> np.ndarray:
-        """By row, from the first draw of its turn."""
-        draws = (np.random.default_rng([self.seed, request.index, request.sample]) for request in requests)
-        rows = (own.random(self.max_tokens, dtype=np.float32) for own in draws)
-        return np.stack([np.roll(row, -request.start) for row, request in zip(rows, requests, strict=True)])
+    def sample(self, prompts: Sequence[Sequence[int]], sampling: Sampling, group_size: int = 1) -> list[list[Answer]]:
+        """For each prompt, `group_size` answers. Every rank passes the same prompts, and gets all the answers.
 
-    def draw(self, logits: Tensor, uniform: Tensor, vocabulary: int, temperature: float) -> tuple[Tensor, Tensor]:
-        """Tokens and their log-probs, both [rows, 1], by inverting the CDF at `uniform`. Reads nothing on the host."""
-        logprobs = log_distribution(logits, vocabulary, temperature)
-        if self.greedy:
-            token = logprobs.argmax(1, keepdim=True)
-        else:
-            cdf = self._truncated(logprobs.exp()).cumsum(1)
-            token = torch.searchsorted(cdf, uniform * cdf[:, -1:], right=True).clamp_(max=logprobs.shape[1] - 1)
-        return token, logprobs.gather(1, token)
+        The prompts are numbered on from those of earlier calls, so that each gets new draws.
+        """
+        numbered = list(enumerate(prompts, self._prompts_sampled))
+        for _, prompt in numbered:  # on every rank, so that all raise alike
+            self._check(prompt, sampling.max_tokens)
+        self._prompts_sampled += len(numbered)
+        episodes = []
+        for index, prompt in ranks.share_of(numbered):
+            tokens = [int(token) for token in prompt]
+            episodes += [self.add(Request(tokens, sampling, index, number)) for number in range(group_size)]
+        self.finish()
+        answers = ranks.concatenate([episode.turns[0] for episode in episodes])
+        return [answers[first : first + group_size] for first in range(0, len(answers), group_size)]
 
-    def _truncated(self, probs: Tensor) -> Tensor:
-        if not self.top_k and self.top_p == 1:
-            return probs
-        ranked = (
-            probs.topk(min(self.top_k, probs.shape[1])).values if self.top_k else probs.sort(descending=True).values
+    def add(self, request: Request, reply: Reply | None = None) -> Episode:
+        """Queues a request. `reply` gets each of its answers that stops, and other rows decode while it works."""
+        self._check(request.prompt, request.room)
+        episode = Episode(request, reply)
+        self._unfinished.append(episode)
+        self._has_newcomers = True
+        return episode
+
+    def _check(self, prompt: Sequence[int], answer_tokens: int) -> None:
+        if np.ndim(prompt) != 1 or not len(prompt) or not np.issubdtype(np.asarray(prompt).dtype, np.integer):
+            raise UserError(f"A prompt is a list of one token id or more, not {prompt!r:.60}.")
+        limit = self._positions
+        if limit is not None and len(prompt) + answer_tokens > limit:
+            raise UserError(
+                f"A prompt of {len(prompt)} tokens and an answer of up to {answer_tokens} exceed the model's "
+                f"{limit} positions."
+            )
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any request is unfinished; in lockstep, on any rank."""
+        return bool(self._agree(len(self._unfinished)))
+
+    @torch.no_grad()
+    def step(self) -> list[Episode]:
+        """Decodes until the host's next sync, and gives the episodes that have ended.
+
+        Requests that were added since the last step join now, which prefills the running ones again.
+        """
+        try:
+            if self._weights is None:
+                self._take_weights()
+            if self._agree(self._has_newcomers) or self._syncs is None:
+                self._stop_decoding()
+                self._syncs = self._decode_all()
+                self._has_newcomers = False
+            next(self._syncs, None)
+        except BaseException:
+            self.pause()
+            raise
+        ended = [episode for episode in self._unfinished if episode.is_over]
+        if ended:
+            self._unfinished = [episode for episode in self._unfinished if not episode.is_over]
+        return ended
+
+    def finish(self) -> None:
+        """Steps until every request has been answered, and pauses. If that fails, the requests are dropped."""
+        try:
+            self.step()  # even with no request, since other ranks may need this one's shards
+            while self.is_busy:
+                self.step()
+        finally:
+            self._unfinished = []
+            self.pause()
+
+    @torch.no_grad()
+    def pause(self) -> None:
+        """Frees the cache, and restores the weights bit for bit. Unfinished requests go on at the next step."""
+        self._stop_decoding()
+        weights = self._weights
+        self._weights = None
+        if weights is not None:
+            weights.close()
+
+    def _take_weights(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(self.access.ready())
+            stack.enter_context(self.model.decoding())
+            if not self.access.lockstep:
+                stack.enter_context(weights_first(self.model))
+                stack.enter_context(fused(self.model, self.chunks.fuse_bytes))
+                if self.chunks.join_projections:
+                    stack.enter_context(joined_projections(self.model))
+            self._weights = stack.pop_all()
+
+    def _stop_decoding(self) -> None:
+        if self._syncs is not None:
+            self._syncs.close()
+            self._syncs = None
+
+    def _agree(self, value: int) -> int:
+        watchdog.beat()
+        return int(ranks.maximum(value) if self.access.lockstep else value)
+
+    @cached_property
+    def _layers(self) -> LayerStates:
+        return states_of(self.model, self._device)
+
+    @property
+    def _device(self) -> torch.device:
+        return ranks.device() if self.access.lockstep else self.model.device  # shards may lie in host RAM
+
+    def _decode_all(self) -> Generator[None, None, None]:
+        """Yields at each sync, until all the episodes are over. Those with one `Sampling` decode together."""
+        # A prompt's answers stay together, and so do rows of like length, since the longest sets what torch reads.
+        waiting = sorted(self._unfinished, key=lambda episode: (-len(episode.request.prompt), episode.request.index))
+        while True:
+            for episode in waiting:
+                if episode.awaited:
+                    episode.go_on()
+            waiting = [episode for episode in waiting if not episode.is_over]
+            if not self._agree(len(waiting)):
+                return
+            sampling = waiting[0].request.sampling if waiting else FILLER.sampling
+            alike = [episode for episode in waiting if episode.request.sampling == sampling]
+            yield from self._attempt(alike, sampling)
+
+    def _attempt(self, episodes: list[Episode], sampling: Sampling) -> Iterator[None]:
+        """If the card runs out, this halves the chunks. The draws are fixed, so going on later gives the same."""
+        rows = min(len(episodes), self.chunks.rollout_rows)
+        try:
+            if self.model.paths.decoding == "plain":
+                self._answer_a_wave(episodes)
+                yield
+            else:
+                yield from self._decode_by_rope(episodes, sampling)
+            return
+        except torch.OutOfMemoryError:
+            if self.access.lockstep or rows == 1:
+                smaller = f"--rollout_batch_size {rows // 2}" if rows > 1 else "a shorter --max_answer_seq_len"
+                raise RunError(f"The GPU ran out of memory in a rollout of {rows} rows. Pass {smaller}.") from None
+        self.chunks.rollout_rows = rows // 2
+        self.chunks.cache_tokens //= 2
+        self.chunks.prefill_tokens = max(1, self.chunks.prefill_tokens // 2)
+        log.warn(f"The GPU ran out of memory in a rollout; going on with --rollout_batch_size {rows // 2}.")
+        torch.cuda.empty_cache()
+
+    def _decode_by_rope(self, episodes: list[Episode], sampling: Sampling) -> Iterator[None]:
+        """Some ropes change past a length. A row that passes that switch is prefilled again, among the long ones."""
+        switch = self.model.rope_switch
+        if not switch:
+            yield from self._decode(episodes, sampling)
+            return
+        short = [episode for episode in episodes if len(episode.request.prompt) + len(episode.drawn) <= switch]
+        if self._agree(len(short)):
+            yield from self._decode(short, sampling, most_tokens=switch + 1)
+            return
+        with long_rope_for(self.model.backbone, torch.ones(1, dtype=torch.bool, device=self._device)):
+            yield from self._decode(episodes, sampling)
+
+    def _decode(self, episodes: list[Episode], sampling: Sampling, most_tokens: int = sys.maxsize) -> Iterator[None]:
+        cache = PagedCache(self.model, self._layers, scheduler.PAGE_TOKENS, self._device)
+        loop = DecodeLoop(
+            cache,
+            episodes,
+            sampling,
+            self.chunks,
+            version=self.access.version(),
+            agree=self._agree,
+            use_graph=self.model.paths.decoding in GRAPHED.values() and not self.access.lockstep,
+            stepping=self.access.stepping,
+            usual_pages=self._usual_pages,
+            most_tokens=most_tokens,
         )
-        least = ranked[:, -1:]
-        if self.top_p < 1:
-            mass = ranked.cumsum(1)
-            least = ranked.gather(1, (mass < self.top_p * mass[:, -1:]).sum(1, keepdim=True))
-        return probs * (probs >= least)
+        with closing(loop):
+            while self._agree(loop.has_rows_here()):
+                steps_before = loop.steps_done
+                loop.run_to_next_sync()
+                self.decode_steps += loop.steps_done - steps_before
+                if not loop.has_rows_here():
+                    self._remember_pages(cache)
+                yield
 
-    def finish(self, request: Request, tokens: list[int], logprobs: np.ndarray) -> Answer:
-        """Cuts a row at its first stop, however many tokens were decoded past it."""
-        length = next((at + 1 for at, token in enumerate(tokens) if token in self.stop_ids), None)
-        if self.find_stop:
-            length = self.find_stop(request.prompt, tokens[:length]) or length
-        return Answer(tokens[:length], logprobs[:length].copy(), stopped=length is not None)
+    def _remember_pages(self, cache: PagedCache) -> None:
+        for window, pages in cache.pages.items():
+            self._usual_pages[window] = max(pages, self._usual_pages.get(window, 0))
 
-
-def tokens_through_stop(tokenizer: Tokenizer, stops: Sequence[str], prompt: list[int], answer: list[int]) -> int | None:
-    """How many of the answer's tokens it takes to complete its first stop string, however that was tokenized."""
-
-    def has_stop(length: int) -> bool:
-        text = decode_answer(tokenizer, prompt, answer[:length], with_special_tokens=True)
-        return any(stop in text for stop in stops)
-
-    return bisect_left(range(len(answer)), True, key=has_stop) if has_stop(len(answer)) else None
+    def _answer_a_wave(self, episodes: list[Episode]) -> None:
+        """The plain path has no pages: each row of a wave takes the room of the longest, and waits for it."""
+        alike = [episode for episode in episodes if episode.request.start == episodes[0].request.start]
+        longest = max((len(episode.request.prompt) + episode.request.room for episode in alike), default=1)
+        if 0 < self.model.rope_switch < longest:  # `generate` would switch all rows with the longest
+            alike = [episode for episode in alike if len(episode.request.prompt) == len(alike[0].request.prompt)]
+        rows_that_fit = (self.chunks.cache_tokens or sys.maxsize) // longest
+        most_rows = max(1, min(self.chunks.rollout_rows, rows_that_fit))
+        waves = max(1, math.ceil(len(alike) / most_rows))
+        wave = alike[: math.ceil(len(alike) / waves)]
+        requests = [episode.request for episode in wave] or [FILLER]
+        answers = generate_plainly(self.model, requests, self._device, self._agree, self.access.version())
+        self.decode_steps += max(len(answer.tokens) for answer in answers)
+        for episode, answer in zip(wave, answers, strict=False):
+            episode.end_turn(answer)

@@ -14,9 +14,11 @@ from typing import NamedTuple
 from dschat.utils.model.states import RECURRENT
 
 PAGE_TOKENS = 32
-SCRATCH = 0  # the page that stands in a table for none: idle slots write to it, and no result depends on it
+# The page that stands in a table for none. Idle slots write to it, and no result depends on it.
+SCRATCH = 0
 
-Tables = dict[int, list[int]]  # a row's pages in order, by the layers' sliding window, which is 0 for none
+# A row's pages in order, keyed by the layers' sliding window. The window is 0 for full attention.
+Tables = dict[int, list[int]]
 
 
 def pages_for(tokens: int) -> int:
@@ -30,19 +32,27 @@ def states_for(slots: int) -> int:
 
 @dataclass(eq=False)
 class PagedRow:
-    tokens: list[int]  # all so far. The next step feeds the last of them, so that one is never cached.
-    limit: int  # the most tokens that it can come to
-    cached: int = 0
+    """A sequence that is being generated, and the pages that hold its cache."""
+
+    # All tokens so far. The next step feeds the last of them, so that token is never cached.
+    tokens: list[int]
+    limit: int  # the most tokens that the row can come to
+    cached: int = 0  # how many of the tokens are in the cache
     tables: Tables = field(default_factory=dict)
-    prefixes: list[int] = field(default_factory=list)  # for each page that it may share, a name for the text so far
+    # For each page that the row may share, an id of the text up to the end of that page.
+    prefixes: list[int] = field(default_factory=list)
 
     @property
     def room(self) -> int:
+        """How many more tokens the row may get."""
         return self.limit - len(self.tokens)
 
 
 class Prefill(NamedTuple):
-    """A row's tokens from `start` on, but for the last, are to be stored. `writes` has SCRATCH where they need not."""
+    """A request to cache a row's tokens from `start` on, except for the last.
+
+    `writes` is the row's tables, with SCRATCH in place of each page that need not be written.
+    """
 
     row: PagedRow
     start: int
@@ -50,12 +60,13 @@ class Prefill(NamedTuple):
 
 
 class PagePool:
-    """The pages of the layers that have one window. They are numbered from 1, and freed ones are used first."""
+    """The pages of all layers with the same window. They are numbered from 1, and freed pages are used first."""
 
     def __init__(self, window: int, capacity: int) -> None:
-        self.window, self.capacity = window, capacity
+        self.window = window
+        self.capacity = capacity
         self.size = 0  # the most pages that were ever in use
-        self.users: dict[int, int] = {}
+        self.users: dict[int, int] = {}  # for each page in use, how many rows hold it
         self._freed: list[int] = []
         self._page_of: dict[Hashable, int] = {}
         self._prefix_of: dict[int, Hashable] = {}
@@ -65,8 +76,10 @@ class PagePool:
         return self.capacity - len(self.users)
 
     def first_needed(self, position: int) -> int:
-        """The first of a row's pages that its token at `position` attends to."""
-        return max(0, position - self.window + 1) // PAGE_TOKENS if self.window > 0 else 0
+        """The index of the first of a row's pages that its token at `position` attends to."""
+        if self.window <= 0:
+            return 0
+        return max(0, position - self.window + 1) // PAGE_TOKENS
 
     def pages_for(self, tokens: int) -> int:
         return 1 if self.window == RECURRENT else pages_for(tokens)
@@ -75,166 +88,253 @@ class PagePool:
         return prefix in self._page_of
 
     def take(self, prefix: Hashable = None) -> int:
-        if not self.has(prefix):
-            self.size += not self._freed
-            page = self._freed.pop() if self._freed else self.size
-            if prefix is not None:
-                self._page_of[prefix], self._prefix_of[page] = page, prefix
-        else:
+        """Returns the page that already holds `prefix`, or else an unused page, and counts one more user of it."""
+        if self.has(prefix):
             page = self._page_of[prefix]
+        else:
+            page = self._unused_page()
+            if prefix is not None:
+                self._page_of[prefix] = page
+                self._prefix_of[page] = prefix
         self.users[page] = self.users.get(page, 0) + 1
         return page
 
     def give_back(self, page: int) -> None:
+        """Counts one user fewer, and frees the page if that was its last."""
         if page == SCRATCH:
             return
         self.users[page] -= 1
-        if not self.users[page]:
+        if self.users[page] == 0:
             del self.users[page]
-            self._page_of.pop(self._prefix_of.pop(page, None), None)
+            if page in self._prefix_of:
+                prefix = self._prefix_of.pop(page)
+                del self._page_of[prefix]
             self._freed.append(page)
+
+    def _unused_page(self) -> int:
+        if self._freed:
+            return self._freed.pop()
+        self.size += 1
+        return self.size
+
+
+def _assign_prefixes(rows: Sequence[PagedRow]) -> int:
+    """Fills in each row's `prefixes`, with equal ids for equal text. Returns the number of distinct ids."""
+    ids: dict[Hashable, int] = {}
+    for row in rows:
+        for end in range(PAGE_TOKENS, len(row.tokens), PAGE_TOKENS):
+            # The id of the page before stands for all the earlier text.
+            text = (*row.prefixes[-1:], *row.tokens[end - PAGE_TOKENS : end])
+            row.prefixes.append(ids.setdefault(text, len(ids)))
+    return len(ids)
 
 
 class PageScheduler:
-    """Each pool has `cache_tokens` at most, but always enough for any one row. With 0, it has enough for full slots."""
+    """Decides which rows are prefilled and which decode, and hands out their pages.
+
+    Each pool has `cache_tokens` at most, but always enough for any single row. With `cache_tokens` 0, it has enough for
+    a row of full length in every slot.
+    """
 
     def __init__(self, rows: Sequence[PagedRow], slots: int, cache_tokens: int, windows: Iterable[int] = (0,)) -> None:
-        self.slots, self.waiting = min(slots, len(rows)), deque(rows)
+        self.slots = min(slots, len(rows))
+        self.waiting = deque(rows)
         self.held: list[PagedRow] = []
         self.parked: list[PagedRow] = []
         self.evictions = 0
-        names: dict[Hashable, int] = {}
-        for row in rows:
-            for end in range(PAGE_TOKENS, len(row.tokens), PAGE_TOKENS):
-                text = (*row.prefixes[-1:], *row.tokens[end - PAGE_TOKENS : end])
-                row.prefixes.append(names.setdefault(text, len(names)))
-        sizes = [pages_for(row.limit - 1) for row in rows]
-        self.table_pages = max(sizes, default=0)
-        all_at_once = len(names) + sum(sizes) - sum(len(row.prefixes) for row in rows)
-        allowed = max(self.table_pages, pages_for(cache_tokens) or self.slots * self.table_pages)
-        self.pools = {window: PagePool(window, min(allowed, all_at_once)) for window in windows}
+
+        shared_pages = _assign_prefixes(rows)
+        pages_by_row = [pages_for(row.limit - 1) for row in rows]
+        private_pages = sum(pages_by_row) - sum(len(row.prefixes) for row in rows)
+        self.table_pages = max(pages_by_row, default=0)
+        budget = pages_for(cache_tokens) or self.slots * self.table_pages
+        capacity = min(max(budget, self.table_pages), shared_pages + private_pages)
+        self.pools = {window: PagePool(window, capacity) for window in windows}
         if RECURRENT in self.pools:
             self.pools[RECURRENT].capacity = min(states_for(self.slots), len(rows))
 
     @property
     def wants_prefill(self) -> bool:
-        can_refill = self.waiting and len(self.held) < self.slots and self._can_admit(self._growing())
-        return bool(can_refill) or any(map(self._is_behind, self.held))
+        """Whether a waiting row could take a free slot, or a held row has tokens that are not cached yet."""
+        has_free_slot = len(self.held) < self.slots
+        if self.waiting and has_free_slot and self._can_admit(self._growing_rows()):
+            return True
+        return any(self._is_behind(row) for row in self.held)
 
     def admit(self, ahead_tokens: int) -> list[Prefill]:
-        """Fills the free slots. A prefill is a pass of its own, so rows of `ahead_tokens` more are made ready too."""
+        """Fills the free slots, and returns the prefills that are due.
+
+        A prefill is a separate pass, so further rows, of `ahead_tokens` in all, are made ready before they have a slot.
+        """
         due = []
-        for row in filter(self._is_behind, list(self.held)):
-            if self._makes_room(row, len(row.tokens)):
+        for row in list(self.held):
+            if self._is_behind(row) and self._make_room(row, len(row.tokens)):
                 due.append(self._prefill(row))
+
         ahead_tokens -= sum(len(row.tokens) for row in self.held[self.slots :])
-        growing = self._growing()
-        while self.waiting and self._can_admit(growing):
-            if len(self.held) >= self.slots and (ahead_tokens := ahead_tokens - len(self.waiting[0].tokens)) < 0:
-                break
-            self.held.append(self.waiting.popleft())
-            due.append(self._prefill(self.held[-1]))
-            growing += len(self.held) <= self.slots and self._can_grow(self.held[-1])
+        growing_rows = self._growing_rows()
+        while self.waiting and self._can_admit(growing_rows):
+            gets_slot = len(self.held) < self.slots
+            if not gets_slot:
+                ahead_tokens -= len(self.waiting[0].tokens)
+                if ahead_tokens < 0:
+                    break
+            row = self.waiting.popleft()
+            self.held.append(row)
+            due.append(self._prefill(row))
+            if gets_slot and self._can_grow(row):
+                growing_rows += 1
         return [prefill for prefill in due if prefill.start < prefill.row.cached]
 
     def reserve(self, steps: int) -> list[PagedRow]:
         """The rows that decode next, slot by slot. Each has pages for so many steps, or for as many as it can take."""
         for row in self.held:
-            self._leave_window(row)
+            self._free_pages_before_window(row)
         for row in self.held[: self.slots]:
-            if self._makes_room(row, end := row.cached + min(steps, row.room)):
+            end = row.cached + min(steps, row.room)
+            if self._make_room(row, end):
                 self._grow(row, end)
         return self.held[: self.slots]
 
     def advance(self, row: PagedRow, drawn: list[int]) -> None:
+        """Appends the tokens that decode steps have drawn. Each step has cached one token."""
         row.tokens += drawn
         row.cached += len(drawn)
 
     def park(self, row: PagedRow) -> None:
+        """Takes a row out of its slot at the end of a turn. It keeps its pages."""
         self.held.remove(row)
         self.parked.append(row)
 
     def resume(self, row: PagedRow, kept: int, more: list[int]) -> None:
-        """A parked row goes on from its first `kept` tokens, followed by `more`."""
+        """Lets a parked row go on from its first `kept` tokens, followed by `more`."""
         self.parked.remove(row)
         cached = min(row.cached, kept, kept + len(more) - 1)
-        would_rewind = cached < row.cached and RECURRENT in self.pools  # which a state cannot do
-        row.tokens[kept:], row.cached = more, cached
-        if would_rewind or not self._can_go_on(row):
+        # A recurrent state cannot be taken back to an earlier token.
+        would_rewind_state = cached < row.cached and RECURRENT in self.pools
+        row.tokens[kept:] = more
+        row.cached = cached
+        if would_rewind_state or not self._can_keep_pages(row):
             self._drop_pages(row)
-            del row.prefixes[min(kept, len(row.tokens) - 1) // PAGE_TOKENS :]
-        (self.held if row.tables else self.waiting).insert(0, row)
+            unchanged_pages = min(kept, len(row.tokens) - 1) // PAGE_TOKENS
+            del row.prefixes[unchanged_pages:]
+        if row.tables:
+            self.held.insert(0, row)
+        else:
+            self.waiting.appendleft(row)
 
     def end(self, row: PagedRow) -> None:
+        """Forgets a parked row, and frees its pages."""
         self.parked.remove(row)
         self._drop_pages(row)
 
-    def _can_go_on(self, row: PagedRow) -> bool:
-        """A row that was cut back may find a shared page under its end, or miss one that its window had left."""
-        firsts = (table[self.pools[window].first_needed(row.cached) :][:1] for window, table in row.tables.items())
-        return row.cached >= len(row.prefixes) * PAGE_TOKENS and [SCRATCH] not in firsts
+    def _can_keep_pages(self, row: PagedRow) -> bool:
+        """A row that was cut back may find a shared page under its end, or miss a page that its window had left."""
+        if row.cached < len(row.prefixes) * PAGE_TOKENS:
+            return False
+        for window, table in row.tables.items():
+            first = self.pools[window].first_needed(row.cached)
+            if first < len(table) and table[first] == SCRATCH:
+                return False
+        return True
 
     def _is_behind(self, row: PagedRow) -> bool:
+        """Whether the row needs a prefill before it can decode."""
         return row.cached < len(row.tokens) - 1
 
-    def _lacking(self, row: PagedRow, pool: PagePool, end: int) -> list[tuple[int, int | None]]:
-        """The places in its table that need a page for it to store `end` tokens, and the prefix of each, if any."""
-        first = max(len(row.tables.get(pool.window, ())), pool.first_needed(len(row.tokens) - 1))
-        shared = len(row.prefixes) * (pool.window != RECURRENT)
-        return [(n, row.prefixes[n] if n < shared else None) for n in range(first, pool.pages_for(end))]
+    def _missing_pages(self, row: PagedRow, pool: PagePool, end: int) -> list[tuple[int, int | None]]:
+        """The indices in the row's table that need a page for it to cache `end` tokens, each with its prefix if any."""
+        table = row.tables.get(pool.window, ())
+        first = max(len(table), pool.first_needed(len(row.tokens) - 1))
+        shareable = 0 if pool.window == RECURRENT else len(row.prefixes)
+        missing = []
+        for index in range(first, pool.pages_for(end)):
+            prefix = row.prefixes[index] if index < shareable else None
+            missing.append((index, prefix))
+        return missing
 
     def _fits(self, row: PagedRow, end: int, spare: int = 0) -> bool:
-        return all(
-            sum(not pool.has(prefix) for _, prefix in self._lacking(row, pool, end)) + spare * (window != RECURRENT)
-            <= pool.free
-            for window, pool in self.pools.items()
-        )
+        """Whether the row can cache `end` tokens, and leave `spare` pages free in each pool of keys."""
+        for window, pool in self.pools.items():
+            needed = 0 if window == RECURRENT else spare
+            for _, prefix in self._missing_pages(row, pool, end):
+                if not pool.has(prefix):
+                    needed += 1
+            if needed > pool.free:
+                return False
+        return True
 
     def _can_grow(self, row: PagedRow) -> bool:
-        return pages_for(row.limit - 1) > max([pages_for(len(row.tokens)), *map(len, row.tables.values())])
+        """Whether the row may yet need another page."""
+        table_lengths = [len(table) for table in row.tables.values()]
+        pages_now = max([pages_for(len(row.tokens)), *table_lengths])
+        return pages_now < pages_for(row.limit - 1)
 
-    def _growing(self) -> int:
-        return sum(map(self._can_grow, self.held[: self.slots]))
+    def _growing_rows(self) -> int:
+        """How many rows in the slots may yet need another page."""
+        return sum(1 for row in self.held[: self.slots] if self._can_grow(row))
 
-    def _can_admit(self, growing: int) -> bool:
-        """With a page to spare for each row that is growing, or the newcomer would be evicted at once."""
+    def _can_admit(self, growing_rows: int) -> bool:
+        """Whether the next waiting row fits.
+
+        A page must be left for each row that is growing, or the newcomer would be evicted at once.
+        """
         row = self.waiting[0]
-        return self._fits(row, len(row.tokens), spare=growing + self._can_grow(row) if self.held else 0)
+        if not self.held:
+            return self._fits(row, len(row.tokens))
+        if self._can_grow(row):
+            growing_rows += 1
+        return self._fits(row, len(row.tokens), spare=growing_rows)
 
-    def _makes_room(self, row: PagedRow, end: int) -> bool:
-        """Evicts until the row can store `end` tokens. False if it has been evicted itself."""
+    def _make_room(self, row: PagedRow, end: int) -> bool:
+        """Evicts until the row can cache `end` tokens. Returns False if the row itself has been evicted."""
         while row.tables and not self._fits(row, end):
-            victim = next((own for own in reversed(self.parked) if own.tables), None)
-            if victim is None:
-                self.waiting.appendleft(victim := self.held.pop())
-            self._drop_pages(victim)
-            self.evictions += 1
+            self._evict()
         return bool(row.tables)
 
+    def _evict(self) -> None:
+        """Frees the pages of the last parked row that has any, or else those of the youngest held row."""
+        victim = next((row for row in reversed(self.parked) if row.tables), None)
+        if victim is None:
+            victim = self.held.pop()
+            self.waiting.appendleft(victim)
+        self._drop_pages(victim)
+        self.evictions += 1
+
     def _grow(self, row: PagedRow, end: int) -> Tables:
-        """Gives the row's tables, with SCRATCH for the pages that another row has brought."""
+        """Gives the row pages for `end` tokens.
+
+        Returns a copy of its tables, with SCRATCH in place of each new page that another row has brought.
+        """
         writes = {}
         for window, pool in self.pools.items():
-            lacking, table = self._lacking(row, pool, end), row.tables.setdefault(window, [])
+            missing = self._missing_pages(row, pool, end)
+            table = row.tables.setdefault(window, [])
             table += [SCRATCH] * (pool.pages_for(end) - len(table))
             writes[window] = list(table)
-            for place, prefix in lacking:
-                is_stored, table[place] = pool.has(prefix), pool.take(prefix)
-                writes[window][place] = SCRATCH if is_stored else table[place]
+            for index, prefix in missing:
+                is_stored = pool.has(prefix)
+                table[index] = pool.take(prefix)
+                writes[window][index] = SCRATCH if is_stored else table[index]
         return writes
 
     def _prefill(self, row: PagedRow) -> Prefill:
-        start, row.cached = row.cached, len(row.tokens) - 1
-        return Prefill(row, start, self._grow(row, len(row.tokens)))
+        """Gives the row pages for all its tokens, and counts them as cached. The caller must run the result."""
+        start = row.cached
+        row.cached = len(row.tokens) - 1
+        writes = self._grow(row, len(row.tokens))
+        return Prefill(row, start, writes)
 
-    def _leave_window(self, row: PagedRow) -> None:
+    def _free_pages_before_window(self, row: PagedRow) -> None:
         for window, table in row.tables.items():
-            for place in range(self.pools[window].first_needed(row.cached)):
-                self.pools[window].give_back(table[place])
-                table[place] = SCRATCH
+            pool = self.pools[window]
+            for index in range(pool.first_needed(row.cached)):
+                pool.give_back(table[index])
+                table[index] = SCRATCH
 
     def _drop_pages(self, row: PagedRow) -> None:
         for window, table in row.tables.items():
             for page in table:
                 self.pools[window].give_back(page)
-        row.tables, row.cached = {}, 0
+        row.tables = {}
+        row.cached = 0

@@ -3,23 +3,23 @@
 import json
 import re
 import shutil
-import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
-from dschat.utils import log
-from dschat.utils.digests import file_digest
-from dschat.utils.engine.pieces import Piece, Pieces, Portable
+from dschat.utils import log, migrations
+from dschat.utils.digests import file_digest, manifest_checksum
+from dschat.utils.engine.pieces import Piece, Pieces, Resumable
+from dschat.utils.engine.trained import Trained
 from dschat.utils.errors import Diverged, RunError, UserError, brief
+from dschat.utils.flags.resumed import MANIFEST
 from dschat.utils.job import ranks, watchdog
 from dschat.utils.job.background import in_background
 from dschat.utils.job.rescue import Gather
@@ -27,31 +27,19 @@ from dschat.utils.model.files.source import read_tensors
 from dschat.utils.model.files.weight_files import flush_to_disk, write_shards
 
 FORMAT_VERSION = 2
-MANIFEST = "checkpoint.json"
 INDEX = "pieces.json"
-OWN_STATE = ("pieces", "weights", "rank_state")
 
 
-class Resumable(Protocol):
-    """A part that is not also `Portable` is stored through these, which ties the checkpoint to its sharding."""
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]: ...
-    def load_weights(self, weights: dict[str, Tensor]) -> None: ...
-    def rank_state(self) -> dict[str, Any]: ...
-    def load_rank_state(self, state: dict[str, Any]) -> None: ...
-
-
-def _checksum(manifest: Mapping[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps({**manifest, "checksum": None}, sort_keys=True).encode())
-
-
-def stored_flags(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """Before --train_experts existed, every run did."""
-    return {"train_experts": True} | manifest["flags"]
+def stored_dtype(manifest: Mapping[str, Any], source_flag: str) -> torch.dtype:
+    """The type in which a run held the model that this flag names. Where the manifest lists none, all had the same."""
+    name = manifest.get("dtypes", {}).get(source_flag, manifest["identity"]["--dtype"])
+    return getattr(torch, name.removeprefix("torch."))
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A folder `checkpoints/step-N`, in any version of the format."""
+
     folder: Path
 
     @property
@@ -68,14 +56,10 @@ class Checkpoint:
             )
         return manifest
 
-    @property
-    def is_whole(self) -> bool:
-        return not self.damaged_files()
-
     def damaged_files(self, share: slice = slice(None)) -> list[str]:
         try:
             names = list(self.manifest["files"])
-            if self.manifest["format_version"] > 1 and self.manifest["checksum"] != _checksum(self.manifest):
+            if self.manifest["format_version"] > 1 and self.manifest["checksum"] != manifest_checksum(self.manifest):
                 return [MANIFEST]
         except UserError:
             raise
@@ -86,17 +70,11 @@ class Checkpoint:
     def _is_intact(self, name: str) -> bool:
         watchdog.beat()
         file = self.folder / name
+        if self.manifest["format_version"] == 1:
+            return migrations.is_intact_in_version_1(file, self.manifest["files"][name])
         try:
-            if self.manifest["format_version"] > 1:
-                return file_digest(file) == self.manifest["digests"][name]
-            # Version 1 has no checksums of its own, but torch's files are zip archives, which do.
-            if file.suffix == ".pt":
-                with zipfile.ZipFile(file) as archive:
-                    return archive.testzip() is None
-            if file.suffix == ".json":
-                json.loads(file.read_bytes())
-            return file.stat().st_size == self.manifest["files"][name]
-        except (OSError, ValueError, zipfile.BadZipFile):
+            return file_digest(file) == self.manifest["digests"][name]
+        except OSError:
             return False
 
     def _tensors(self, below: str) -> dict[str, Tensor]:
@@ -118,16 +96,33 @@ class Checkpoint:
         return dict(self.weights_on_demand(role))
 
     def restore(self, parts: Mapping[str, Resumable]) -> dict[str, Any]:
-        """Returns the recipe's own state."""
+        """Loads the parts, and gives the recipe's progress."""
         counters = self.manifest.get("counters", {})
         for role, part in parts.items():
-            if role in counters and isinstance(part, Portable):
-                part.load_pieces(self._pieces(role), counters[role])
+            if role in counters:
+                part.load_pieces(self._pieces_for(role, part), migrations.completed_counters(counters[role]))
             else:
-                own = torch.load(self.folder / f"rank-{ranks.rank()}.pt", "cpu", weights_only=True, mmap=True)
-                part.load_weights(self.weights(role))
-                part.load_rank_state(own[role])
-        return json.loads((self.folder / "progress.json").read_bytes())
+                self._restore_version_1(role, part)
+        return migrations.completed_progress(json.loads((self.folder / "progress.json").read_bytes()))
+
+    def _pieces_for(self, role: str, part: Resumable) -> Pieces:
+        """A role's pieces, under the names that its parameters have today."""
+        pieces = self._pieces(role)
+        stored = pieces.below("weights")
+        todays_names = {migrations.stored_name(name, stored): name for name in part.parameters}
+
+        def renamed(path: str) -> str:
+            kind, _, name = path.partition("/")
+            return f"{kind}/{todays_names.get(name, name)}"
+
+        return pieces.renamed(renamed)
+
+    def _restore_version_1(self, role: str, part: Resumable) -> None:
+        weights = self.weights(role)
+        part.load_weights(weights | {name: weights[migrations.stored_name(name, weights)] for name in part.parameters})
+        if isinstance(part, Trained):
+            states = torch.load(self.folder / f"rank-{ranks.rank()}.pt", "cpu", weights_only=True, mmap=True)
+            part.load_partitions(migrations.completed_counters(states[role]))
 
 
 def list_checkpoints(output_dir: Path) -> list[Checkpoint]:
@@ -138,7 +133,8 @@ def list_checkpoints(output_dir: Path) -> list[Checkpoint]:
 
 def newest_whole(output_dir: Path, together: bool = False) -> Checkpoint | None:
     """With `together`, every rank calls this, and reads a share of the files."""
-    checkpoints, share = list_checkpoints(output_dir), slice(ranks.rank(), None, ranks.count())
+    checkpoints = list_checkpoints(output_dir)
+    share = slice(ranks.rank(), None, ranks.count())
     for checkpoint in reversed(checkpoints):
         damaged = ranks.concatenate(checkpoint.damaged_files(share)) if together else checkpoint.damaged_files()
         if not damaged:
@@ -152,11 +148,12 @@ def newest_whole(output_dir: Path, together: bool = False) -> Checkpoint | None:
 
 
 def set_aside_after(output_dir: Path, step: int) -> None:
-    """Those that resuming passed over, which must not count among the ones to keep."""
+    """Renames the checkpoints that resuming passed over, which must not count among the ones to keep."""
     for checkpoint in list_checkpoints(output_dir):
         if checkpoint.step > step:
-            shutil.rmtree(aside := checkpoint.folder.with_suffix(".damaged"), ignore_errors=True)
-            checkpoint.folder.rename(aside)
+            damaged = checkpoint.folder.with_suffix(".damaged")
+            shutil.rmtree(damaged, ignore_errors=True)
+            checkpoint.folder.rename(damaged)
 
 
 def _discard(folder: Path) -> None:
@@ -164,34 +161,35 @@ def _discard(folder: Path) -> None:
     shutil.rmtree(folder.rename(folder.with_suffix(".discarded")))
 
 
-def is_portable(part: Resumable) -> bool:
-    """Not if its class has added state through the methods of `Resumable`, which its pieces would lack."""
-    owners = [next((kind for kind in type(part).__mro__ if name in vars(kind)), None) for name in OWN_STATE]
-    return isinstance(part, Portable) and len(set(owners)) == 1
-
-
 def save_checkpoint(
-    output_dir: Path, manifest: dict[str, Any], parts: Mapping[str, Resumable], progress: dict[str, Any], keep: int,
+    output_dir: Path,
+    manifest: dict[str, Any],
+    parts: Mapping[str, Resumable],
+    progress: dict[str, Any],
+    *,
+    keep: int,
     gather: Gather = ranks.gather,
-) -> Path:  # fmt: skip
+) -> Path:
     """Every rank calls this. The newest `keep` stay, and the one that `manifest` names as the best."""
     final = output_dir / "checkpoints" / f"step-{manifest['step']}"
-    partial, is_first = final.with_suffix(".partial"), ranks.rank() == 0
-    portable: dict[str, Any] = {role: part for role, part in parts.items() if is_portable(part)}
+    partial = final.with_suffix(".partial")
+    is_first = ranks.rank() == 0
 
     def on_all_ranks(work: Callable[[], Any], takes_part: bool = True) -> list[Any]:
-        result = problem = None
+        """Gives each rank's result. If the work fails on any, all raise."""
+        result = None
+        problem: tuple[bool, str] | None = None
         try:
             result = work() if takes_part else None
         except Diverged as error:
-            problem = True, str(error)
+            problem = (True, str(error))
         except (OSError, SafetensorError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
             free = f"{shutil.disk_usage(output_dir).free / 2**30:.1f} GiB of disk free"
-            problem = False, f"The checkpoint {final} could not be written, with {free}: {brief(error)}."
+            problem = (False, f"The checkpoint {final} could not be written, with {free}: {brief(error)}.")
         results, problems = zip(*gather((result, problem)), strict=True)
         for has_diverged, message in filter(None, problems):
             shutil.rmtree(partial, ignore_errors=True)
-            raise (Diverged if has_diverged else RunError)(message)
+            raise Diverged(message) if has_diverged else RunError(message)
         return list(results)
 
     def prepare() -> None:
@@ -204,36 +202,32 @@ def save_checkpoint(
     def write() -> dict[str, str]:
         if not partial.exists():
             raise OSError(f"rank {ranks.rank()} does not see it, and all nodes must share --output_dir")
-        own = partial / f"rank-{ranks.rank()}"
-        _write_pieces(portable, own)
-        written = list(own.iterdir())
-        if others := {role: part for role, part in parts.items() if role not in portable}:
-            for role, part in others.items():
-                write_shards(part.weights(), partial / role if is_first else None)
-                written += (partial / role).glob("*") if is_first else []
-            torch.save({role: part.rank_state() for role, part in others.items()}, own.with_suffix(".pt"))
-            written.append(own.with_suffix(".pt"))
-        written += [partial / "progress.json"] if is_first else []
-        flushed = in_background(lambda: list(map(flush_to_disk, [*written, *{file.parent for file in written}])))
+        rank_folder = partial / f"rank-{ranks.rank()}"
+        _write_pieces(parts, rank_folder)
+        written = list(rank_folder.iterdir())
+        if is_first:
+            written.append(partial / "progress.json")
+        folders = {file.parent for file in written}
+        flushed = in_background(lambda: list(map(flush_to_disk, [*written, *folders])))
         digests = {str(file.relative_to(partial)): file_digest(file) for file in written}  # while the disk is busy
         flushed.result()
         return digests
 
     def publish() -> None:
-        counters = {role: part.counters() for role, part in portable.items()}
-        _publish(partial, final, manifest | {"counters": counters, "is_portable": len(portable) == len(parts)}, digests)
+        counters = {role: part.counters() for role, part in parts.items()}
+        _publish(partial, final, manifest | {"counters": counters, "is_portable": True}, digests)
         earlier = [old for old in list_checkpoints(output_dir) if old.step <= manifest["step"]]
         for old in earlier[:-keep]:
             if old.step != (manifest.get("best") or {}).get("step"):
                 _discard(old.folder)
 
     on_all_ranks(prepare, is_first)
-    digests = {name: digest for own in on_all_ranks(write) for name, digest in own.items()}
+    digests = {name: digest for share in on_all_ranks(write) for name, digest in share.items()}
     on_all_ranks(publish, is_first)
     return final
 
 
-def _write_pieces(parts: Mapping[str, Portable], folder: Path) -> None:
+def _write_pieces(parts: Mapping[str, Resumable], folder: Path) -> None:
     index = {}
 
     def values() -> Iterator[tuple[str, Tensor]]:
@@ -253,7 +247,7 @@ def _write_pieces(parts: Mapping[str, Portable], folder: Path) -> None:
 def _publish(partial: Path, final: Path, manifest: dict[str, Any], digests: dict[str, str]) -> None:
     files = {"files": {name: (partial / name).stat().st_size for name in digests}, "digests": digests}
     manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION, **manifest, **files}))  # as it will be read
-    (partial / MANIFEST).write_text(json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1))
+    (partial / MANIFEST).write_text(json.dumps(manifest | {"checksum": manifest_checksum(manifest)}, indent=1))
     flush_to_disk(partial / MANIFEST)
     flush_to_disk(partial)
     if final.exists():

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from dschat.utils import log
-from dschat.utils.config import RunConfig
-from dschat.utils.errors import RunError, UserError
+from dschat.utils.errors import RunError
+from dschat.utils.flags.settings_file import settings_text
+from dschat.utils.flags.shared import RunConfig
 from dschat.utils.job import ranks
-from dschat.utils.settings_file import settings_text
+from dschat.utils.runtime.dashboards import TensorBoard, WeightsAndBiases
 
 LINE_FILES = ("metrics.jsonl", "rollouts.jsonl", "eval_answers.jsonl")
 
@@ -47,48 +48,49 @@ def replace_text(file: Path, text: str) -> None:
 
 
 def write_settings(config: RunConfig, file: Path) -> None:
-    comment = f"To repeat this, on {ranks.count()} rank(s): dschat {config.command} --config {file.name}"
-    replace_text(file, settings_text(config.chosen_values(), comment))
+    comment = (
+        f"To repeat this, on {ranks.count()} rank(s): dschat {config.command} --config {file.name} --output_dir NEW"
+    )
+    replace_text(file, settings_text(config.used_values(), config.given, config.command, comment))
 
 
 class Records:
-    """Only the first rank writes."""
+    """A run's metrics, summary and dashboards. Only the first rank writes them."""
 
     def __init__(self, config: RunConfig) -> None:
-        self.config, self.is_writer = config, ranks.rank() == 0
-        self.folder = Path(config.output_dir) if config.output_dir and self.is_writer else None
+        self.config = config
+        self.folder = Path(config.output_dir) if config.output_dir and ranks.rank() == 0 else None
         self.summary: dict[str, Any] = {"command": config.command, "flags": config.values(), "warnings": log.warnings}
-        self._boards: dict[str, Any] = {}
-        self._wandb: Any = None
+        self._board: TensorBoard | None = None
+        self._wandb: WeightsAndBiases | None = None
         self._written = ""
-        if config.enable_tensorboard and self.is_writer:
-            try:
-                Path(config.tensorboard_path).mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise UserError(
-                    f"--tensorboard_path {config.tensorboard_path} cannot be a folder: {error.strerror}."
-                ) from None
+        if config.enable_tensorboard and self.folder:
+            self._board = TensorBoard(Path(config.tensorboard_path or self.folder))
 
-    def open(self, sizes: Mapping[str, int]) -> None:
+    @property
+    def wandb_id(self) -> str | None:
+        return self._wandb.id if self._wandb else None
+
+    def open(self, sizes: Mapping[str, int], wandb_id: str | None = None) -> None:
         """Cuts each file back to its size at the checkpoint; a fresh run has none."""
-        for name in LINE_FILES:
-            if self.folder and (file := self.folder / name).exists():
-                with _writing(file):
-                    if sizes.get(name):
-                        os.truncate(file, min(sizes[name], file.stat().st_size))
-                    else:
-                        file.unlink()
+        for file in self._line_files():
+            with _writing(file):
+                if sizes.get(file.name):
+                    os.truncate(file, min(sizes[file.name], file.stat().st_size))
+                else:
+                    file.unlink()
+        self.summary["flags"] = self.config.values()
         if self.folder:
             write_settings(self.config, self.folder / "run.yaml")
-        if self.config.enable_wandb and self.is_writer:
-            import wandb
+            if self.config.enable_wandb:
+                self._wandb = WeightsAndBiases(self.config, self.folder, wandb_id)
 
-            project = os.environ.get("WANDB_PROJECT", "dschat")
-            self._wandb = wandb.init(project=project, config=self.config.values(), dir=self.folder)
+    def _line_files(self) -> list[Path]:
+        files = [self.folder / name for name in LINE_FILES] if self.folder else []
+        return [file for file in files if file.exists()]
 
     def sizes(self) -> dict[str, int]:
-        files = [self.folder / name for name in LINE_FILES] if self.folder else []
-        return {file.name: file.stat().st_size for file in files if file.exists()}
+        return {file.name: file.stat().st_size for file in self._line_files()}
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         if self.folder:
@@ -98,31 +100,27 @@ class Records:
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         self.append("metrics.jsonl", [metrics])
         if self._wandb:
-            self._wandb.log(dict(metrics), step=metrics["step"])
+            self._wandb.add(metrics)
         self.write_summary()
 
     def write_summary(self) -> None:
-        if self.folder and (text := as_json(self.summary, indent=1)) != self._written:
+        if not self.folder:
+            return
+        text = as_json(self.summary, indent=1)
+        if text != self._written:
             replace_text(self.folder / "run.json", text)
             self._written = text
 
     def add_scalars(self, board: str, scalars: Mapping[str, float | None], index: int) -> None:
-        if not (self.config.enable_tensorboard and self.is_writer):
-            return
-        if board not in self._boards:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._boards[board] = SummaryWriter(Path(self.config.tensorboard_path, board))
-        for name, value in scalars.items():
-            if value is not None:
-                self._boards[board].add_scalar(name, value, index)
+        if self._board:
+            self._board.add(board, scalars, index)
 
     def add_engine_scalars(self, job: str, loss: float, rate: float, samples: int) -> None:
         scalars = {"Train/Samples/train_loss": loss, "Train/Samples/lr": rate}
         self.add_scalars(f"ds_tensorboard_logs/{job}_tensorboard", scalars, samples)
 
-    def close(self) -> None:
-        for board in self._boards.values():
-            board.close()
+    def close(self, has_failed: bool = False) -> None:
+        if self._board:
+            self._board.close()
         if self._wandb:
-            self._wandb.finish()
+            self._wandb.close(has_failed)

@@ -1,6 +1,7 @@
 """When checkpoints are written: between updates, and from the last finished update when a run cannot go on."""
 
 import pickle
+import shutil
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -8,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dschat.utils import log
-from dschat.utils.errors import RunError
+from dschat.utils.engine.pieces import Resumable
+from dschat.utils.errors import Diverged, RunError
 from dschat.utils.job import ranks, rescue, watchdog
 from dschat.utils.job.rescue import Gather, Rescued
 from dschat.utils.runtime import checkpoints
@@ -25,19 +27,28 @@ class Boundary(NamedTuple):
 
 
 class Saver:
+    """Writes a run's checkpoints. `description` gives the part of the manifest that no update changes."""
+
     def __init__(
-        self, folder: Path, parts: Mapping[str, checkpoints.Resumable], keep: int,
-        description: Callable[[], dict[str, Any]], saved_step: int,
-    ) -> None:  # fmt: skip
-        """`description` gives the part of the manifest that no update changes."""
-        self.folder, self.parts, self.keep, self.description = folder, parts, keep, description
+        self,
+        folder: Path,
+        parts: Mapping[str, Resumable],
+        *,
+        keep: int,
+        description: Callable[[], dict[str, Any]],
+        saved_step: int,
+    ) -> None:
+        self.folder = folder
+        self.parts = parts
+        self.keep = keep
+        self.description = description
         self.saved_step = saved_step
         self._boundary = Boundary({}, b"", [])
         self._has_failed = False
+        self._saved_at = time.monotonic()
 
     def _counters(self) -> list[dict[str, Any]]:
-        parts: list[Any] = list(self.parts.values())
-        return [part.counters() for part in parts if checkpoints.is_portable(part)]
+        return [part.counters() for part in self.parts.values()]
 
     def mark(self, manifest: dict[str, Any], progress: dict[str, Any]) -> None:
         self._boundary = Boundary(manifest, pickle.dumps(progress), self._counters())
@@ -48,11 +59,32 @@ class Saver:
             self._has_failed = True
             log.say(f"Saved the checkpoint {self._write(self._boundary, ranks.gather)}.")
             self._has_failed = False
+        self._saved_at = time.monotonic()
+
+    def is_due(self, within_s: float) -> bool:
+        return bool(ranks.maximum(time.monotonic() - self._saved_at >= within_s))
+
+    def save_if_there_is_room(self, needed_bytes: float) -> None:
+        """Saves a checkpoint that nobody has asked for, and which must therefore never end the run."""
+        if self._boundary.manifest["step"] == self.saved_step:
+            return
+        self._saved_at = time.monotonic()
+        problem = f"it needs {needed_bytes / 2**30:.3g} GiB of free disk, with the models that are still to be saved."
+        if not ranks.maximum(shutil.disk_usage(self.folder).free < needed_bytes):
+            try:
+                return self.save()
+            except Diverged:
+                raise
+            except RunError as error:
+                self._has_failed = False
+                problem = str(error)
+        log.warn(f"The run goes without a new checkpoint, which a kill or a longer run would need: {problem}")
 
     def _write(self, boundary: Boundary, gather: Gather) -> Path:
-        manifest, progress = self.description() | boundary.manifest, pickle.loads(boundary.progress)
+        manifest = self.description() | boundary.manifest
+        progress = pickle.loads(boundary.progress)
         keep = sys.maxsize if manifest["doubts"] else self.keep  # weights that may have diverged displace no others
-        folder = checkpoints.save_checkpoint(self.folder, manifest, self.parts, progress, keep, gather)
+        folder = checkpoints.save_checkpoint(self.folder, manifest, self.parts, progress, keep=keep, gather=gather)
         self.saved_step = manifest["step"]
         return folder
 
@@ -62,7 +94,7 @@ class Saver:
         return f"Pass --resume to go on from the checkpoint of update {self.saved_step}."
 
     def rescue(self, gather: Gather) -> Rescued:
-        """It runs in a thread of its own, and the main thread may be anywhere."""
+        """Saves the last finished update. This runs in a thread of its own, and the main thread may be anywhere."""
         boundary = None if self._has_failed else self._hold_boundary()
         try:
             steps = gather(boundary and boundary.manifest["step"])
@@ -80,9 +112,10 @@ class Saver:
 
     def _hold_boundary(self) -> Boundary | None:
         """The last boundary, if the weights still stand there. They then stay so until the lock is released."""
-        deadline = time.monotonic() + LAG_S * (ranks.count() > 1)
-        while all(map(checkpoints.is_portable, self.parts.values())) and rescue.weights_at_rest.acquire(timeout=LAG_S):
-            if (boundary := self._boundary).counters == self._counters():
+        deadline = time.monotonic() + (LAG_S if ranks.count() > 1 else 0)
+        while rescue.weights_at_rest.acquire(timeout=LAG_S):
+            boundary = self._boundary
+            if boundary.counters == self._counters():
                 return boundary
             rescue.weights_at_rest.release()
             if time.monotonic() > deadline:

@@ -12,18 +12,22 @@ MAX_SKIPS_IN_A_ROW = 5
 Verdict = Outcome | Literal["bad score", "bad score again"]
 REASONS = {
     "overflow": "fp16 overflowed, and the loss scale goes down",
-    "non-finite": "a loss or gradient is non-finite",
-    "bad score": "a reward is non-finite",
+    "non-finite": "a loss, a gradient or its norm is non-finite",
+    "bad score": "a reward is non-finite, or the advantage that follows from it",
     "bad score again": "it holds only samples whose non-finite reward has been counted",
 }
-REMEDY = "Lower the learning rates, or use --dtype bf16 in place of fp16."
+REMEDY = "Lower the learning rates, scale down any huge rewards, or use --dtype bf16 in place of fp16."
 
 
 class Soundness:
+    """Counts the updates that were skipped, and stops a run that has too many in a row."""
+
     def __init__(self, skipped: int = 0, doubts: int = 0) -> None:
         self.skipped = skipped
         self.doubts = doubts  # updates and evaluations that the model has made non-finite, since it last worked
-        self._bad_scores = self._bad_updates = 0  # since an update was last applied
+        # Since an update was last applied:
+        self._bad_scores = 0
+        self._bad_updates = 0
 
     def count_update(self, step: int, verdict: Verdict, metrics: Mapping[str, Any]) -> None:
         if verdict == "non-finite" and not math.isfinite(metrics.get("reward") or 0):
@@ -32,14 +36,17 @@ class Soundness:
             self.doubts = self._bad_scores = self._bad_updates = 0
             return
         self.skipped += 1
-        self.doubts += verdict == "non-finite"
-        self._bad_updates += verdict == "non-finite"
-        self._bad_scores += verdict == "bad score"
+        if verdict == "non-finite":
+            self.doubts += 1
+            self._bad_updates += 1
+        elif verdict == "bad score":
+            self._bad_scores += 1
         log.say(f"Update {step} was skipped on all ranks ({self.skipped} so far): {REASONS[verdict]}.")
 
     def count_evaluation(self, metrics: Mapping[str, Any]) -> None:
         """A reward says nothing here, since it may be the judge that is broken."""
-        if (measure := metrics.get("eval_loss", metrics.get("eval_kl"))) is None:
+        measure = metrics.get("eval_loss", metrics.get("eval_kl"))
+        if measure is None:
             return
         if not math.isfinite(measure):
             self.doubts += 1
@@ -60,7 +67,8 @@ class Soundness:
 
     def check_at_the_end(self, steps: int) -> None:
         if self.skipped == steps:
-            raise RunError(f"All {steps} updates were skipped as non-finite, so no model is saved.")
+            remedy = REMEDY if self._bad_updates or not self._bad_scores else "Check the rewards."
+            raise RunError(f"All {steps} updates were skipped as non-finite, so no model is saved. {remedy}")
         if self.doubts > 1:
             raise Diverged(f"The run has diverged: it ends on non-finite losses, so no model is saved. {REMEDY}")
         if self.doubts:

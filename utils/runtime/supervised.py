@@ -1,30 +1,28 @@
-"""The parts of a loop that trains one model on fixed text. The loop itself is in each recipe's main.py."""
+"""What steps 1 and 2 and DPO do around their updates. The loop and the loss are in each recipe's main.py."""
 
 import math
+import sys
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from dschat.utils import log
-from dschat.utils.config import SupervisedConfig
 from dschat.utils.data.format import Format
-from dschat.utils.data.rows import Rows, load_rows
+from dschat.utils.data.purposes import Purpose
+from dschat.utils.data.rows import Data
 from dschat.utils.data.sources import prompt_record
 from dschat.utils.data.splits import RowOrder
-from dschat.utils.data.tokenizing import Encoded, Purpose, RowEncoder
-from dschat.utils.engine import passes
-from dschat.utils.engine.building import Builder
-from dschat.utils.engine.frozen import Frozen
-from dschat.utils.engine.trained import Outcome, step_together
+from dschat.utils.data.tokenizing import Encoded, RowEncoder
+from dschat.utils.engine.batches import Datum, LossFunction
+from dschat.utils.engine.trainer import StepResult, Trainer
 from dschat.utils.errors import UserError
-from dschat.utils.job import ranks, watchdog
-from dschat.utils.memory.workload import Workload
+from dschat.utils.flags.models import trained_spec
+from dschat.utils.flags.shared import SupervisedConfig
+from dschat.utils.job import ranks
+from dschat.utils.model.families import position_limit
 from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.files.tokenizer import (
     AnswerEnding,
@@ -35,162 +33,201 @@ from dschat.utils.model.files.tokenizer import (
     vocabulary_size,
 )
 from dschat.utils.model.spec import Head, ModelSpec
+from dschat.utils.plan.workload import Workload
+from dschat.utils.runtime.building import builder_for, warn_of_idle_rates
+from dschat.utils.runtime.lengths import limits_to_try, settle_first_that_fits
 from dschat.utils.runtime.run import Run
 
+EVAL_BATCHES_AT_ONCE = 16
 
-class SupervisedRecipe(ABC):
-    """A step says what it measures on a row; the rest is shared. Making one reads configs and the tokenizer only."""
 
-    head: ClassVar[Head] = "language"
-    job: ClassVar[str]  # its name in TensorBoard
-    purpose: Purpose
-    uses_reference: ClassVar[bool] = False
-    reference: Frozen
+class SupervisedInputs:
+    """A step's model and the format of its rows. Making it reads only configs and the tokenizer."""
 
-    def __init__(self, config: SupervisedConfig, planning: bool = False) -> None:
+    def __init__(
+        self, config: SupervisedConfig, purpose: Purpose, *, head: Head = "language", with_reference: bool = False
+    ) -> None:
         self.config = config
-        self.source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.trust_remote_code, planning)
-        ModelSpec("model", self.source, self.head).check_length(config.max_seq_len, "--max_seq_len")
+        self.purpose = purpose
+        self.head = head
+        self.with_reference = with_reference
+        self.source = ModelSource(
+            config.model_name_or_path, "--model_name_or_path", config.trust_remote_code, config.is_planning
+        )
+        self.positions = position_limit(self.source.config) or sys.maxsize
+        if config.is_open("max_seq_len"):
+            config.assume(max_seq_len=min(config.max_seq_len, self.positions))
+        ModelSpec("model", self.source, head).check_length(config.max_seq_len, "--max_seq_len")
         self.tokenizer = find_unless_planning(self.source, config.tokenizer_name_or_path)
-        self.ending = AnswerEnding()
+        self.ending = self._choose_ending()
+        saved = Format.saved(self.source.record, self.tokenizer)
+        self.format = replace(saved, stop_ids=self.ending.stop_ids).with_flags(config)
+        # What is saved with the model, for the steps after this one:
+        self.record = prompt_record(config, self.source.record) | self.format.record(saved.has_chats)
+        if head == "value":
+            self.record["closing_text"] = ""
+
+    def _choose_ending(self) -> AnswerEnding:
+        config = self.config
         if self.head == "language":
-            self.ending = choose_ending(self.tokenizer, self.source, config.eos_token, config.added_token)
-        elif self.tokenizer is not None:
+            return choose_ending(self.tokenizer, self.source, config.eos_token, config.added_token)
+        if self.tokenizer is not None:
             add_token(self.tokenizer, config.added_token)
             if config.eos_token:  # a reward model needs none, and reads an added token as part of the text
                 choose_eos(self.tokenizer, self.source, config.eos_token, None)
-        saved = Format.saved(self.source.record, self.tokenizer)
-        self.format = replace(saved, stop_ids=self.ending.stop_ids).with_flags(config)
-        self.record = prompt_record(config, self.source.record) | self.format.record(saved.has_chats)
-        self.position = 0
-
-    @abstractmethod
-    def measure(self, rows: Sequence[Any]) -> dict[str, Tensor]:
-        """By name, each row's sum over what `count` counts. Training follows `loss`."""
-
-    @abstractmethod
-    def describe(self, means: dict[str, float]) -> str:
-        """The log line of an evaluation."""
-
-    def count(self, row: Encoded) -> int:
-        """This row's part of the denominator."""
-        return 1
-
-    def annotate(self, rows: list[Encoded]) -> Sequence[Any]:
-        """Work with no gradients that `measure` needs done first."""
-        return rows
-
-    def conclude(self, metrics: dict[str, Any]) -> None:  # noqa: B027
-        """Sees the last update's metrics, with the final evaluation."""
+        return AnswerEnding()
 
     def workload(self, config: SupervisedConfig) -> Workload:
-        spec = ModelSpec.trained("model", self.source, self.head, vocabulary_size(self.tokenizer), config)
+        """What the plan needs to know. The plan also asks with other flags than the run's."""
+        spec = trained_spec("model", self.source, self.head, config, vocabulary=vocabulary_size(self.tokenizer))
         spec = spec.ending_with(self.ending)
-        record = self.record | ({"closing_text": ""} if self.head == "value" else {})
-        models = {"model": replace(spec, record=record)}
-        if self.uses_reference:
+        models = {"model": replace(spec, record=self.record)}
+        if self.with_reference:
             models["reference"] = spec.as_reference(getattr(config, "offload_reference_model", False))
-        items = config.per_device_train_batch_size * config.gradient_accumulation_steps
-        return Workload(models, {"model": ""}, items, config.max_seq_len, self.purpose.answers)
+        notes: tuple[str, ...] = ()
+        if config.is_planning and config.is_open("max_seq_len"):
+            notes = (
+                f"This assumes --max_seq_len {config.max_seq_len}. Without that flag, a run takes it from its data.",
+            )
+        return Workload(
+            models,
+            outputs={"model": ""},
+            items=config.per_device_train_batch_size * config.gradient_accumulation_steps,
+            sequence_tokens=config.max_seq_len,
+            sequences_per_item=self.purpose.answers,
+            notes=notes,
+        )
+
+
+@dataclass(frozen=True)
+class HeldOutLoss:
+    """How a step is evaluated: at its start, after each epoch, every --eval_steps updates, and at its end."""
+
+    to_data: Callable[[Sequence[Encoded]], Sequence[Datum]]
+    loss_fn: LossFunction
+    describe: Callable[[Mapping[str, float]], str]  # gives the log's line for the means
+    most_batches: int = 0  # 0 for all the held-out rows
+    interval: int = 0  # also evaluate every so many updates
+    with_entropy: bool = False
+
+
+class SupervisedRun:
+    """A run that trains one model on fixed rows. Making it plans the run, reads the data and builds the `trainer`.
+
+    `whole_paths` name more data, which is not shared with the other steps.
+    """
+
+    def __init__(self, run: Run, inputs: SupervisedInputs, whole_paths: Sequence[str] = ()) -> None:
+        self._run = run
+        self._inputs = inputs
+        self._config = config = inputs.config
+        self._position = 0  # in the run's order of rows
+        self._start_metrics: dict[str, float] = {}
+
+        run.claim_folder(inputs.workload(config))
+        encoder = RowEncoder(inputs.tokenizer, inputs.purpose, config.max_seq_len, config.split_special_tokens)
+        data = Data(config, encoder, inputs.format, whole_paths=whole_paths)
+        if config.is_open("max_seq_len"):
+            limits = limits_to_try(data.lengths(), inputs.positions)
+            settle_first_that_fits(config, inputs.workload, [{"max_seq_len": limit} for limit in limits])
+        workload = inputs.workload(config)
+        chunks = run.make_plan(workload, inputs.workload)
+        self._rows, self._held_out = data.rows(config.max_seq_len)
+        inputs.record["trained_on_all_of"] = data.used_whole
+        inputs.record.update(inputs.format.record(self._rows.has_chats))
+        run.check_data("the data in --data_path", self._rows.digest, self._rows.is_composed)
+        self._set_length(workload.items * ranks.count())
+        self._check_held_out()
+
+        builder = builder_for(config, chunks, run.total_updates)
+        reference = None
+        if inputs.with_reference:
+            model, reference = builder.trained_with_reference(workload.main, workload.models["reference"])
+        else:
+            model = builder.trained(workload.main)
+        self.trainer = Trainer(model, chunks, inputs.tokenizer, inputs.ending.stop_ids, reference=reference)
+        warn_of_idle_rates(self.trainer, config)
+
+    def _set_length(self, batch_rows: int) -> None:
+        config = self._config
+        rows = len(self._rows)
+        if not config.max_steps and config.hold_out != "original":  # so that each epoch has an update of its own
+            batch_rows = min(batch_rows, rows)
+        self._batch_rows = batch_rows
+        self._order = RowOrder(rows, config.seed)
+        self._end = sys.maxsize if config.max_steps else rows * config.num_train_epochs
+        self._run.set_length(config.max_steps or math.ceil(self._end / batch_rows))
+        if batch_rows > rows:
+            log.warn(f"One update takes {batch_rows:,} rows, and the data has only {rows:,}.")
+
+    def _check_held_out(self) -> None:
+        if len(self._held_out):
+            return
+        if self._config.eval_steps or self._config.keep_best:
+            name = "--keep_best" if self._config.keep_best else "--eval_steps"
+            raise UserError(f"{name} has no evaluation rows to use. Name some with --eval_data_path.")
+        log.say("There are no evaluation rows, so the run is not evaluated. Name some with --eval_data_path.")
 
     def state(self) -> dict[str, Any]:
-        return {"position": self.position}
+        return {"position": self._position}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.position = state["position"]
+        self._position = state["position"]
 
-    def set_up(self, run: Run, whole_paths: Sequence[str] = ()) -> Rows:
-        """Plans the run, reads the data and builds the models. Returns the evaluation rows."""
-        config = self.config
-        workload = self.workload(config)
-        self.chunks = run.admit(workload, self.workload)
-        encoder = RowEncoder(self.tokenizer, self.purpose, config.max_seq_len, config.split_special_tokens)
-        self._data, held_out = load_rows(config, encoder, self.record["prompt_template"], whole_paths, self.format)
-        run.know_data("the data in --data_path", self._data.digest, self._data.is_composed)
-        workload.main.record.update(self.format.record(self._data.has_chats))
-        self._batch, self._order = workload.items * ranks.count(), RowOrder(len(self._data), config.seed)
-        self._end = math.inf if config.max_steps else len(self._data) * config.num_train_epochs
-        self.updates = config.max_steps or math.ceil(self._end / self._batch)
-        log.say(f"The run has {self.updates} updates.")
-        run.expect(self.updates)
-        if self._batch > len(self._data):
-            log.warn(f"One update takes {self._batch:,} rows, and the data has only {len(self._data):,}.")
-        if not len(held_out) and (config.eval_steps or config.keep_best):
-            name = "--keep_best" if config.keep_best else "--eval_steps"
-            raise UserError(f"{name} has no evaluation rows to use. Name some with --eval_data_path.")
-        if not len(held_out):
-            log.warn("There are no evaluation rows, so the run is not evaluated. Name some with --eval_data_path.")
+    def batches(self, evaluation: HeldOutLoss) -> Iterator[list[Encoded]]:
+        """Resumes, and yields the rows of each update still to do, over all ranks. End each with `record`."""
+        run = self._run
+        self._evaluation = evaluation
+        for step in run.updates({"model": self.trainer.model}, {"data": self}, lambda: self._evaluate(run.step)):
+            self._start_metrics = self._evaluate(0, "start_eval") if step == 1 else {}
+            self._first = self._position
+            self._position = min(self._position + self._batch_rows, self._end)
+            rows = [self._rows[self._order[position]] for position in range(self._first, self._position)]
+            self._update_began = time.perf_counter()
+            yield rows
 
-        build = Builder(config, self.chunks, self.updates)
-        if self.uses_reference:
-            self.model, self.reference = build.trained_with_reference(workload.main, workload.models["reference"])
-        else:
-            self.model = build.trained(workload.main)
-        return held_out
-
-    def next_rows(self) -> tuple[list[Encoded], bool]:
-        """The next update's rows, over all ranks, and whether they end an epoch."""
-        first, self.position = self.position, int(min(self.position + self._batch, self._end))
-        self._epoch = first // len(self._data)
-        rows = [self._data[self._order[position]] for position in range(first, self.position)]
-        return rows, self.position // len(self._data) > self._epoch
-
-    @property
-    def epochs_done(self) -> float:
-        return self.position / len(self._data)
-
-    def update(self, encoded: list[Encoded]) -> tuple[Outcome, dict[str, Any]]:
-        began, rows, denominator = time.perf_counter(), self.annotate(encoded), sum(map(self.count, encoded))
-        sums: list[Tensor] = []
-        lengths, texts, chunks = list(map(len, encoded)), [row.texts for row in encoded], self.chunks
-        batches = passes.micro_batches(
-            rows, lengths, chunks.micro_batch_tokens, [self.model], texts, chunks.keys_per_token
+    def record(self, means: Mapping[str, float], step: StepResult) -> None:
+        """Logs what `forward_backward` and `optim_step` have given, and evaluates if that is due."""
+        run = self._run
+        seconds = ranks.seconds_since(self._update_began)
+        epoch = self._first // len(self._rows)
+        loss = means.get("loss", math.nan)
+        run.records.add_engine_scalars(
+            f"step{self._inputs.purpose.step}_model", loss, step.learning_rate, self._position
         )
-        with passes.training(chunks):
-            for micro in batches:
-                watchdog.beat()
-                parts = {
-                    name: per_row.sum() * micro.weight / denominator
-                    for name, per_row in self.measure(micro.items).items()
-                }
-                self.model.backward(parts["loss"], micro.last)
-                sums.append(torch.stack(list(parts.values())).detach())
-            outcome = step_together([self.model])
-        means = dict(zip(parts, ranks.total(torch.stack(sums).sum(0)).tolist(), strict=True))
-        seconds = ranks.seconds_since(began)
-        speed = {
+        if self._config.print_loss:
+            log.say_to_scripts(f"Epoch: {epoch}, Step: {run.step - 1}, Rank: 0, loss = {loss}")
+        metrics = {
+            **self._start_metrics,
+            **means,
             "train_s": seconds,
-            "samples_per_s": len(rows) / seconds,
-            "tokens_per_s": sum(lengths) / seconds,
-            "tokens": sum(lengths),
-            "tokens_computed": passes.tokens_computed(batches),
+            "samples_per_s": (self._position - self._first) / seconds,
+            "tokens_per_s": means["tokens"] / seconds,
+            "learning_rate": step.learning_rate,
+            "grad_norm": step.grad_norm,
+            "epoch": self._position / len(self._rows),
         }
-        return outcome, means | speed | {"learning_rate": self.model.learning_rate, "grad_norm": self.model.grad_norm}
+        ends_epoch = self._position // len(self._rows) > epoch
+        interval = self._evaluation.interval
+        run.record(step.outcome, metrics, evaluates=ends_epoch or bool(interval and run.step % interval == 0))
 
-    def log_loss(self, run: Run, loss: float) -> None:
-        run.records.add_engine_scalars(self.job, loss, self.model.learning_rate, self.position)
-        if self.config.print_loss:
-            log.say_to_scripts(f"Epoch: {self._epoch}, Step: {run.step - 1}, Rank: 0, loss = {loss}")
-
-    def evaluate(self, held_out: Rows, batches: int | None, step: int, prefix: str = "eval") -> dict[str, float]:
-        batch = self.config.per_device_eval_batch_size * ranks.count()
-        size = min(len(held_out), batch * batches) if batches else len(held_out)
-        sums: dict[str, float] = {}
-        denominator = 0
-
-        def measure(rows: list[Any]) -> list[dict[str, float]]:
-            columns = {name: per_row.tolist() for name, per_row in self.measure(rows).items()}
-            return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-
-        for indices in np.array_split(np.arange(size), math.ceil(size / (16 * batch))) if size else []:
-            encoded = [held_out[index] for index in indices]
-            lengths, denominator = list(map(len, encoded)), denominator + sum(map(self.count, encoded))
-            texts = [row.texts for row in encoded]
-            for row in passes.run_without_gradients(
-                "evaluation", self.annotate(encoded), lengths, self.chunks, [self.model], measure, texts
-            ):
-                sums = {name: sums.get(name, 0.0) + value for name, value in row.items()}
-        means = {name: value / denominator for name, value in sums.items()}
-        if means:
-            log.say(f"***** Evaluating on {size:,} rows, after {step} updates *****\n{self.describe(means)}")
+    def _evaluate(self, updates_done: int, prefix: str = "eval") -> dict[str, float]:
+        evaluation = self._evaluation
+        batch_rows = self._config.per_device_eval_batch_size * ranks.count()
+        size = len(self._held_out)
+        if evaluation.most_batches:
+            size = min(size, batch_rows * evaluation.most_batches)
+        if not size:
+            return {}
+        parts = np.array_split(np.arange(size), math.ceil(size / (EVAL_BATCHES_AT_ONCE * batch_rows)))
+        data = (evaluation.to_data([self._held_out[index] for index in part]) for part in parts)
+        means = self.trainer.evaluate_in_parts(data, evaluation.loss_fn, with_entropy=evaluation.with_entropy)
+        log.say(f"***** Evaluating on {size:,} rows, after {updates_done} updates *****\n{evaluation.describe(means)}")
         return {f"{prefix}_{name}": value for name, value in means.items()}
+
+    def save_with_model(self, **entries: Any) -> None:
+        """Adds entries to the model folder's dschat.json."""
+        self._inputs.record.update(entries)
+
+    def save(self) -> None:
+        self._run.save_model("model", self.trainer.model, self.trainer.tokenizer)

@@ -10,12 +10,16 @@ from dschat.utils.errors import UserError
 from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.spec import ModelSpec
 
-DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}  # by method, transformers' settings
+# For each method that dschat dequantizes, this names the class of its settings in transformers.
+DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 INSTEAD = "Use the model that it was made from"
 
 
 def require_readable(spec: ModelSpec) -> None:
-    method, label = spec.source.quantization, spec.source.label
+    """Refuses a quantized folder that this run cannot use."""
+    method = spec.source.quantization
+    label = spec.source.label
     if method == "bitsandbytes":
         if spec.zero_stage == 3 or (spec.tuning and not spec.tuning.lora_dim):
             raise UserError(f"{label} is quantized by bitsandbytes, so it needs LoRA and a ZeRO stage below 3.")
@@ -26,18 +30,20 @@ def require_readable(spec: ModelSpec) -> None:
 
 
 def dequantizing_options(source: ModelSource) -> dict[str, Any]:
-    """For `from_pretrained`."""
+    """Returns the arguments with which `from_pretrained` dequantizes the weights."""
     if source.quantization not in DEQUANTIZED:
         return {}
-    return {"quantization_config": getattr(transformers, DEQUANTIZED[source.quantization])(dequantize=True)}
+    config_class = getattr(transformers, DEQUANTIZED[source.quantization])
+    return {"quantization_config": config_class(dequantize=True)}
 
 
 def require_scales(source: ModelSource, tensors: Mapping[str, torch.Tensor], unused: Iterable[str]) -> None:
-    """Given its stored tensors, and the names of those that loading did not use."""
-    codes = [name for name, tensor in tensors.items() if tensor.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)]
+    """Refuses FP8 codes whose scales are missing from the stored `tensors`, or were left `unused` by loading."""
+    codes = [name for name, tensor in tensors.items() if tensor.dtype in FP8_DTYPES]
     if codes and not source.quantization:
         raise UserError(f"{source.label} holds FP8 codes, such as {codes[0]}, but has no quantization_config.")
-    lost = [name for name in codes if not any(name + ending in tensors for ending in ("_scale_inv", "_scale"))]
-    lost += [name for name in unused if source.quantization == "fp8" and "weight_scale" in name]
-    if lost:
-        raise UserError(f"{source.label} is quantized by fp8, but its scales do not apply to {lost[0]}. {INSTEAD}.")
+    unscaled = [name for name in codes if f"{name}_scale_inv" not in tensors and f"{name}_scale" not in tensors]
+    if source.quantization == "fp8":
+        unscaled += [name for name in unused if "weight_scale" in name]
+    if unscaled:
+        raise UserError(f"{source.label} is quantized by fp8, but its scales do not apply to {unscaled[0]}. {INSTEAD}.")

@@ -15,7 +15,7 @@ Rename = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
 def _on_host(tensor: Tensor) -> Tensor:
-    # A copy even on CPU: ZeRO's parameters are views of one buffer, which a file must not hold whole.
+    # The tensor is copied even on CPU: ZeRO's parameters are views of one buffer, which a file must not hold whole.
     return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
@@ -28,44 +28,55 @@ def flush_to_disk(path: Path) -> None:
 
 
 def drain(tensors: Tensors) -> None:
-    """Ranks that do not write still take part in gathering."""
+    """Runs through the tensors without writing them, since every rank must take part in gathering."""
     for _ in tensors:
         pass
 
 
 def write_shards(tensors: Tensors, folder: Path | None, rename: Rename = dict) -> None:
-    """model.safetensors, or numbered shards with an index. With no folder, nothing is written."""
+    """Writes model.safetensors, or numbered shards with an index. With no folder, nothing is written."""
     if folder is None:
         return drain(tensors)
     folder.mkdir(parents=True, exist_ok=True)
     shard: dict[str, Tensor] = {}
-    written: list[list[str]] = []
-    size = total = 0
+    names_by_shard: list[list[str]] = []
+    shard_bytes = 0
+    total_bytes = 0
 
     def flush() -> None:
         renamed = {name: tensor.contiguous() for name, tensor in rename(shard).items()}
-        save_file(renamed, folder / f"{len(written)}.part", {"format": "pt"})
-        written.append(list(renamed))
+        save_file(renamed, folder / f"{len(names_by_shard)}.part", {"format": "pt"})
+        names_by_shard.append(list(renamed))
         shard.clear()
 
     for name, tensor in tensors:
-        if shard and size + tensor.nbytes > SHARD_BYTES:
+        if shard and shard_bytes + tensor.nbytes > SHARD_BYTES:
             flush()
-            size = 0
+            shard_bytes = 0
         shard[name] = _on_host(tensor)
-        size, total = size + tensor.nbytes, total + tensor.nbytes
+        shard_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
     flush()
-    files = [f"model-{number + 1:05}-of-{len(written):05}.safetensors" for number in range(len(written))]
-    for number, file in enumerate(files):
-        (folder / f"{number}.part").rename(folder / (file if len(files) > 1 else "model.safetensors"))
-    if len(files) > 1:
-        weight_map = {name: file for file, names in zip(files, written, strict=True) for name in names}
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
+    _name_shards(folder, names_by_shard, total_bytes)
+
+
+def _name_shards(folder: Path, names_by_shard: list[list[str]], total_bytes: int) -> None:
+    """Gives the written parts their final names, which say how many there are, and writes their index."""
+    count = len(names_by_shard)
+    if count == 1:
+        (folder / "0.part").rename(folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(names_by_shard):
+        file_name = f"model-{number + 1:05}-of-{count:05}.safetensors"
+        (folder / f"{number}.part").rename(folder / file_name)
+        weight_map.update(dict.fromkeys(names, file_name))
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
 
 
 def write_one_file(tensors: Tensors, file: Path | None, rename: Rename = dict) -> None:
-    """For layouts that have no shards; it holds all the tensors in host RAM."""
+    """Writes a layout that has no shards, which takes holding all the tensors in host RAM."""
     if file is None:
         return drain(tensors)
     file.parent.mkdir(parents=True, exist_ok=True)

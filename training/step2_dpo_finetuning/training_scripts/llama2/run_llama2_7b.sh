@@ -2,10 +2,11 @@
 # DPO with meta-llama/Llama-2-7b-hf, on one node. Run it from training/step2_dpo_finetuning:
 #   bash training_scripts/llama2/run_llama2_7b.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
 # The flags are those of DeepSpeed-Chat's launcher of this name.
-set -e
-given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
-OUTPUT=${given[0]:-./output_step2_llama_7b_epoch1_lr9.65e-6}
-ZERO_STAGE=${given[1]:-3}
+helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
+source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
+
+OUTPUT=${positional[0]:-./output_step2_llama_7b_epoch1_lr9.65e-6}
+ZERO_STAGE=${positional[1]:-3}
 
 FLAGS=(
   --model_name_or_path meta-llama/Llama-2-7b-hf
@@ -19,7 +20,5 @@ FLAGS=(
   --output_dir "$OUTPUT"
 )
 
-[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 8 "${FLAGS[@]}" "$@"
-mkdir -p "$OUTPUT"
-[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/training.log"  # a terminal gets one short line an update
-exec deepspeed main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1
+plan_if_dry_run main.py --gpus 8 "${FLAGS[@]}" "$@"
+exec_with_log "$OUTPUT/training.log" deepspeed main.py "${FLAGS[@]}" "$@"

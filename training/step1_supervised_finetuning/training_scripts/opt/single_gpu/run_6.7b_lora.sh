@@ -2,10 +2,11 @@
 # Step 1 with facebook/opt-6.7b, on one GPU. Run it from training/step1_supervised_finetuning:
 #   bash training_scripts/opt/single_gpu/run_6.7b_lora.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
 # The flags are those of DeepSpeed-Chat's launcher of this name.
-set -e
-given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
-OUTPUT=${given[0]:-./output}
-ZERO_STAGE=${given[1]:-0}
+helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
+source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
+
+OUTPUT=${positional[0]:-./output}
+ZERO_STAGE=${positional[1]:-0}
 
 FLAGS=(
   --model_name_or_path facebook/opt-6.7b
@@ -21,7 +22,5 @@ FLAGS=(
   --output_dir "$OUTPUT"
 )
 
-[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 1 "${FLAGS[@]}" "$@"
-mkdir -p "$OUTPUT"
-[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/training.log"  # a terminal gets one short line an update
-exec deepspeed --num_gpus 1 main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1
+plan_if_dry_run main.py --gpus 1 "${FLAGS[@]}" "$@"
+exec_with_log "$OUTPUT/training.log" deepspeed --num_gpus 1 main.py "${FLAGS[@]}" "$@"

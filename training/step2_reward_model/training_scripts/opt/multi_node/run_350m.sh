@@ -2,10 +2,11 @@
 # Step 2 with facebook/opt-350m, on the nodes of DeepSpeed's hostfile. Run it from training/step2_reward_model:
 #   bash training_scripts/opt/multi_node/run_350m.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
 # The flags are those of DeepSpeed-Chat's launcher of this name.
-set -e
-given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
-OUTPUT=${given[0]:-./output}
-ZERO_STAGE=${given[1]:-0}
+helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
+source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
+
+OUTPUT=${positional[0]:-./output}
+ZERO_STAGE=${positional[1]:-0}
 
 FLAGS=(
   --model_name_or_path facebook/opt-350m
@@ -20,7 +21,6 @@ FLAGS=(
   --output_dir "$OUTPUT"
 )
 
-[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 8 --nodes 8 "${FLAGS[@]}" "$@"
-mkdir -p "$OUTPUT"
-[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/training.log"  # a terminal gets one short line an update
-exec deepspeed main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1
+plan_if_dry_run main.py --gpus 8 --nodes 8 "${FLAGS[@]}" "$@"
+send_hub_settings_to_nodes
+exec_with_log "$OUTPUT/training.log" deepspeed main.py "${FLAGS[@]}" "$@"

@@ -2,23 +2,21 @@
 # Step 2 with facebook/opt-350m, on one GPU. Run it from training/step2_reward_model:
 #   bash training_scripts/opt/single_gpu/run_350m_long.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
 # Planned peak: 16 of 79 GiB per GPU, and 4 GiB of host RAM per node (estimates).
-set -e
-given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
-OUTPUT=${given[0]:-./output}
-ZERO_STAGE=${given[1]:-0}
+helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
+source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
+
+OUTPUT=${positional[0]:-./output}
+ZERO_STAGE=${positional[1]:-0}
 
 FLAGS=(
   --model_name_or_path facebook/opt-350m
-  --data_path Dahoas/rm-static --data_split 2,4,4
   --max_seq_len 2048
   --per_device_train_batch_size 32
   --learning_rate 2e-5
-  --num_train_epochs 1 --lr_scheduler_type cosine --num_warmup_steps 10
+  --num_train_epochs 1 --lr_scheduler_type cosine
   --zero_stage "$ZERO_STAGE" --dropout 0
   --output_dir "$OUTPUT"
 )
 
-[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 1 "${FLAGS[@]}" "$@"
-mkdir -p "$OUTPUT"
-[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/training.log"  # a terminal gets one short line an update
-exec deepspeed --num_gpus 1 main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1
+plan_if_dry_run main.py --gpus 1 "${FLAGS[@]}" "$@"
+exec_with_log "$OUTPUT/training.log" deepspeed --num_gpus 1 main.py "${FLAGS[@]}" "$@"

@@ -3,22 +3,21 @@
 #   bash training_scripts/grpo/single_gpu/run_9b.sh [MODEL] [DATA] [REWARD] [OUTPUT] [flags for grpo.py]
 # Planned peak: 58 of 79 GiB per GPU, and 6 GiB of host RAM per node (estimates).
 # By default it learns GSM8K, which needs `pip install math-verify`. A --reward_function among the flags adds to REWARD.
-set -e
-given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
-MODEL=${given[0]:-Qwen/Qwen3.5-9B}
-DATA=${given[1]:-openai/gsm8k:main}
-REWARD=${given[2]:-../../examples/gsm8k.py:correct}
-OUTPUT=${given[3]:-./output}
+helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
+source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
+
+MODEL=${positional[0]:-Qwen/Qwen3.5-9B}
+DATA=${positional[1]:-openai/gsm8k:main}
+REWARD=${positional[2]:-../../examples/gsm8k.py:correct}
+OUTPUT=${positional[3]:-./output}
 
 FLAGS=(
   --actor_model_name_or_path "$MODEL" --data_path "$DATA" --reward_function "$REWARD"
   --max_prompt_seq_len 512 --max_answer_seq_len 2048
   --per_device_generation_batch_size 16 --samples_per_prompt 8
-  --actor_lora_dim 32 --lora_alpha 32 --actor_lora_learning_rate 1e-5
+  --actor_lora_dim 32
   --output_dir "$OUTPUT"
 )
 
-[[ -z $DRY_RUN ]] || exec python3 grpo.py --plan --gpus 1 "${FLAGS[@]}" "$@"
-mkdir -p "$OUTPUT"
-[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/training.log"  # a terminal gets one short line an update
-exec deepspeed --num_gpus 1 grpo.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1
+plan_if_dry_run grpo.py --gpus 1 "${FLAGS[@]}" "$@"
+exec_with_log "$OUTPUT/training.log" deepspeed --num_gpus 1 grpo.py "${FLAGS[@]}" "$@"

@@ -2,13 +2,14 @@
 # Step 3 with OPT-1.3b, on one node. Run it from training/step3_rlhf_finetuning:
 #   bash training_scripts/opt/single_node/run_1.3b.sh [ACTOR] [CRITIC] [ACTOR_ZERO_STAGE] [CRITIC_ZERO_STAGE] [OUTPUT] [flags for main.py]
 # The flags are those of DeepSpeed-Chat's launcher of this name.
-set -e
-given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
-ACTOR=${given[0]:-AdamG012/chat-opt-1.3b-sft-deepspeed}
-CRITIC=${given[1]:-AdamG012/chat-opt-350m-reward-deepspeed}
-ACTOR_ZERO_STAGE=${given[2]:-2}
-CRITIC_ZERO_STAGE=${given[3]:-2}
-OUTPUT=${given[4]:-./output}
+helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
+source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
+
+ACTOR=${positional[0]:-AdamG012/chat-opt-1.3b-sft-deepspeed}
+CRITIC=${positional[1]:-AdamG012/chat-opt-350m-reward-deepspeed}
+ACTOR_ZERO_STAGE=${positional[2]:-2}
+CRITIC_ZERO_STAGE=${positional[3]:-2}
+OUTPUT=${positional[4]:-./output}
 
 FLAGS=(
   --actor_model_name_or_path "$ACTOR" --critic_model_name_or_path "$CRITIC"
@@ -23,7 +24,5 @@ FLAGS=(
   --output_dir "$OUTPUT" --enable_tensorboard --tensorboard_path "$OUTPUT"
 )
 
-[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 8 "${FLAGS[@]}" "$@"
-mkdir -p "$OUTPUT"
-[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/training.log"  # a terminal gets one short line an update
-exec deepspeed --master_port 12346 main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1
+plan_if_dry_run main.py --gpus 8 "${FLAGS[@]}" "$@"
+exec_with_log "$OUTPUT/training.log" deepspeed --master_port 12346 main.py "${FLAGS[@]}" "$@"

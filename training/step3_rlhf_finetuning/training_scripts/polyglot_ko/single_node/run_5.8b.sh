@@ -3,27 +3,25 @@
 #   bash training_scripts/polyglot_ko/single_node/run_5.8b.sh [ACTOR] [CRITIC] [ACTOR_ZERO_STAGE] [CRITIC_ZERO_STAGE] [OUTPUT] [flags for main.py]
 # Planned peak: 70 of 79 GiB per GPU, and 28 GiB of host RAM per node (estimates).
 # ACTOR and CRITIC are the folders of steps 1 and 2. The defaults name their shapes, for DRY_RUN=1.
-set -e
-given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
-ACTOR=${given[0]:-EleutherAI/polyglot-ko-5.8b}
-CRITIC=${given[1]:-EleutherAI/polyglot-ko-1.3b}
-ACTOR_ZERO_STAGE=${given[2]:-1}
-CRITIC_ZERO_STAGE=${given[3]:-1}
-OUTPUT=${given[4]:-./output}
+helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
+source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
+
+ACTOR=${positional[0]:-EleutherAI/polyglot-ko-5.8b}
+CRITIC=${positional[1]:-EleutherAI/polyglot-ko-1.3b}
+ACTOR_ZERO_STAGE=${positional[2]:-1}
+CRITIC_ZERO_STAGE=${positional[3]:-1}
+OUTPUT=${positional[4]:-./output}
 
 FLAGS=(
   --actor_model_name_or_path "$ACTOR" --critic_model_name_or_path "$CRITIC"
-  --data_path Dahoas/rm-static --data_split 2,4,4
   --max_prompt_seq_len 256 --max_answer_seq_len 256
   --per_device_generation_batch_size 32 --per_device_training_batch_size 32
   --actor_lora_dim 64 --only_optimize_lora --actor_lora_learning_rate 5e-4
   --critic_learning_rate 5e-6
-  --lr_scheduler_type cosine --num_warmup_steps 10
+  --lr_scheduler_type cosine
   --actor_zero_stage "$ACTOR_ZERO_STAGE" --critic_zero_stage "$CRITIC_ZERO_STAGE"
   --output_dir "$OUTPUT"
 )
 
-[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 8 "${FLAGS[@]}" "$@"
-mkdir -p "$OUTPUT"
-[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/training.log"  # a terminal gets one short line an update
-exec deepspeed main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1
+plan_if_dry_run main.py --gpus 8 "${FLAGS[@]}" "$@"
+exec_with_log "$OUTPUT/training.log" deepspeed main.py "${FLAGS[@]}" "$@"

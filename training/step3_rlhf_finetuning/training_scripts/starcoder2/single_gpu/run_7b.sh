@@ -3,27 +3,25 @@
 #   bash training_scripts/starcoder2/single_gpu/run_7b.sh [ACTOR] [CRITIC] [ACTOR_ZERO_STAGE] [CRITIC_ZERO_STAGE] [OUTPUT] [flags for main.py]
 # Planned peak: 70 of 79 GiB per GPU, and 5 GiB of host RAM per node (estimates).
 # ACTOR and CRITIC are the folders of steps 1 and 2. The defaults name their shapes, for DRY_RUN=1.
-set -e
-given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
-ACTOR=${given[0]:-bigcode/starcoder2-7b}
-CRITIC=${given[1]:-bigcode/starcoder2-3b}
-ACTOR_ZERO_STAGE=${given[2]:-0}
-CRITIC_ZERO_STAGE=${given[3]:-0}
-OUTPUT=${given[4]:-./output}
+helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
+source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
+
+ACTOR=${positional[0]:-bigcode/starcoder2-7b}
+CRITIC=${positional[1]:-bigcode/starcoder2-3b}
+ACTOR_ZERO_STAGE=${positional[2]:-0}
+CRITIC_ZERO_STAGE=${positional[3]:-0}
+OUTPUT=${positional[4]:-./output}
 
 FLAGS=(
   --actor_model_name_or_path "$ACTOR" --critic_model_name_or_path "$CRITIC"
-  --data_path Dahoas/rm-static --data_split 2,4,4
   --max_prompt_seq_len 1024 --max_answer_seq_len 1024
   --per_device_generation_batch_size 32 --per_device_training_batch_size 32
   --actor_lora_dim 64 --only_optimize_lora --actor_lora_learning_rate 5e-4
   --critic_lora_dim 64 --critic_lora_learning_rate 5e-4 --critic_learning_rate 5e-5
-  --lr_scheduler_type cosine --num_warmup_steps 10
+  --lr_scheduler_type cosine
   --actor_zero_stage "$ACTOR_ZERO_STAGE" --critic_zero_stage "$CRITIC_ZERO_STAGE"
   --output_dir "$OUTPUT"
 )
 
-[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 1 "${FLAGS[@]}" "$@"
-mkdir -p "$OUTPUT"
-[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/training.log"  # a terminal gets one short line an update
-exec deepspeed --num_gpus 1 main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/training.log") 2>&1
+plan_if_dry_run main.py --gpus 1 "${FLAGS[@]}" "$@"
+exec_with_log "$OUTPUT/training.log" deepspeed --num_gpus 1 main.py "${FLAGS[@]}" "$@"

@@ -2,12 +2,13 @@
 # Step 1 with facebook/opt-1.3b, on one node. Run it from training/step1_supervised_finetuning:
 #   bash training_scripts/opt/single_node/sweep/run_single.sh [ZERO_STAGE] [OFFLOAD] [LORA] [OUTPUT] [flags for main.py]
 # The flags are those of DeepSpeed-Chat's launcher of this name.
-set -e
-given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
-ZERO_STAGE=${given[0]:-2}
-OFFLOAD=${given[1]:-false}
-LORA=${given[2]:-false}
-OUTPUT=${given[3]:-./output}
+helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
+source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
+
+ZERO_STAGE=${positional[0]:-2}
+OFFLOAD=${positional[1]:-false}
+LORA=${positional[2]:-false}
+OUTPUT=${positional[3]:-./output}
 
 FLAGS=(
   --model_name_or_path facebook/opt-1.3b
@@ -25,7 +26,5 @@ FLAGS=(
 [[ $LORA != true ]] || FLAGS+=(--learning_rate 1e-3 --weight_decay 0.1)
 [[ $LORA == true ]] || FLAGS+=(--lora_dim 0 --learning_rate 9.65e-6 --weight_decay 0.)
 
-[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 8 "${FLAGS[@]}" "$@"
-mkdir -p "$OUTPUT"
-[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/$(basename "$OUTPUT").log"  # a terminal gets one short line an update
-exec deepspeed main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/$(basename "$OUTPUT").log") 2>&1
+plan_if_dry_run main.py --gpus 8 "${FLAGS[@]}" "$@"
+exec_with_log "$OUTPUT/$(basename "$OUTPUT").log" deepspeed main.py "${FLAGS[@]}" "$@"

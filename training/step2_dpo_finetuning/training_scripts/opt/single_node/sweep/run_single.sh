@@ -2,11 +2,12 @@
 # DPO with facebook/opt-350m, on one node. Run it from training/step2_dpo_finetuning:
 #   bash training_scripts/opt/single_node/sweep/run_single.sh [ZERO_STAGE] [OFFLOAD] [OUTPUT] [flags for main.py]
 # The flags are those of DeepSpeed-Chat's launcher of this name.
-set -e
-given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
-ZERO_STAGE=${given[0]:-0}
-OFFLOAD=${given[1]:-false}
-OUTPUT=${given[2]:-./output}
+helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
+source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
+
+ZERO_STAGE=${positional[0]:-0}
+OFFLOAD=${positional[1]:-false}
+OUTPUT=${positional[2]:-./output}
 
 FLAGS=(
   --model_name_or_path facebook/opt-350m
@@ -22,7 +23,5 @@ FLAGS=(
 )
 [[ $OFFLOAD != true ]] || FLAGS+=(--offload)
 
-[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 8 "${FLAGS[@]}" "$@"
-mkdir -p "$OUTPUT"
-[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/$(basename "$OUTPUT").log"  # a terminal gets one short line an update
-exec deepspeed main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/$(basename "$OUTPUT").log") 2>&1
+plan_if_dry_run main.py --gpus 8 "${FLAGS[@]}" "$@"
+exec_with_log "$OUTPUT/$(basename "$OUTPUT").log" deepspeed main.py "${FLAGS[@]}" "$@"

@@ -2,19 +2,20 @@
 # Step 3 with OPT-1.3b, on one node. Run it from training/step3_rlhf_finetuning:
 #   bash training_scripts/opt/single_node/sweep/run_single.sh ACTOR CRITIC [ACTOR_ZERO_STAGE] [CRITIC_ZERO_STAGE] [HYBRID_ENGINE] [OFFLOAD] [LORA] [MIXED_PRECISION_LORA] [OUTPUT] [TEST_MODE] [TEST_STOP_STEP] [flags for main.py]
 # The flags are those of DeepSpeed-Chat's launcher of this name.
-set -e
-given=(); while [[ $# -gt 0 && $1 != --* ]]; do given+=("$1"); shift; done
-ACTOR=${given[0]:?"give the folder of step 1 as argument 1"}
-CRITIC=${given[1]:?"give the folder of step 2 as argument 2"}
-ACTOR_ZERO_STAGE=${given[2]:-2}
-CRITIC_ZERO_STAGE=${given[3]:-2}
-HYBRID_ENGINE=${given[4]:-false}
-OFFLOAD=${given[5]:-false}
-LORA=${given[6]:-false}
-MIXED_PRECISION_LORA=${given[7]:-false}
-OUTPUT=${given[8]:-./output}
-TEST_MODE=${given[9]:-false}
-TEST_STOP_STEP=${given[10]:-0}
+helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
+source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
+
+ACTOR=${positional[0]:?"give the folder of step 1 as argument 1"}
+CRITIC=${positional[1]:?"give the folder of step 2 as argument 2"}
+ACTOR_ZERO_STAGE=${positional[2]:-2}
+CRITIC_ZERO_STAGE=${positional[3]:-2}
+HYBRID_ENGINE=${positional[4]:-false}
+OFFLOAD=${positional[5]:-false}
+LORA=${positional[6]:-false}
+MIXED_PRECISION_LORA=${positional[7]:-false}
+OUTPUT=${positional[8]:-./output}
+TEST_MODE=${positional[9]:-false}
+TEST_STOP_STEP=${positional[10]:-0}
 
 FLAGS=(
   --actor_model_name_or_path "$ACTOR" --critic_model_name_or_path "$CRITIC"
@@ -35,7 +36,5 @@ FLAGS=(
 [[ $LORA == true ]] || FLAGS+=(--actor_lora_dim 0)
 [[ $TEST_MODE != true ]] || FLAGS+=(--enable_test_mode --test_stop_step "$TEST_STOP_STEP")
 
-[[ -z $DRY_RUN ]] || exec python3 main.py --plan --gpus 8 "${FLAGS[@]}" "$@"
-mkdir -p "$OUTPUT"
-[[ ! -t 1 ]] || export DSCHAT_LOG_FILE="$OUTPUT/$(basename "$OUTPUT").log"  # a terminal gets one short line an update
-exec deepspeed --num_nodes=1 main.py "${FLAGS[@]}" "$@" > >(tee -ia "$OUTPUT/$(basename "$OUTPUT").log") 2>&1
+plan_if_dry_run main.py --gpus 8 "${FLAGS[@]}" "$@"
+exec_with_log "$OUTPUT/$(basename "$OUTPUT").log" deepspeed --num_nodes=1 main.py "${FLAGS[@]}" "$@"

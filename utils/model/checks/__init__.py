@@ -1,0 +1,1 @@
+"""Start-up checks, which compare each fast path with its plain twin."""

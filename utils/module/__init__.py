@@ -1,0 +1,1 @@
+"""The path under which DeepSpeed-Chat's scripts import the LoRA helpers."""

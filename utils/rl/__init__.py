@@ -1,0 +1,1 @@
+"""What every recipe for reinforcement learning needs: samples, their schedule, rewards, tools and reports."""

@@ -1,0 +1,1 @@
+"""Scoring samples, by a reward model or by users' functions."""

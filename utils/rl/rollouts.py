@@ -1,0 +1,80 @@
+"""From prompts to answered samples, on the actor's training weights."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from dschat.utils.data.tokenizing import Encoded
+from dschat.utils.job import ranks, watchdog
+from dschat.utils.model.files.tokenizer import decode_answer, decode_with_tags
+from dschat.utils.rl.models import Models
+from dschat.utils.rl.samples import Sample
+from dschat.utils.rl.tools.episodes import Play, ToolUse
+from dschat.utils.rollout.sampling import Answer, Request
+
+Asked = tuple[int, Encoded, int]  # a prompt's place in the run's order, the prompt, and which of its answers this is
+
+
+def roll_out(models: Models, prompts: Sequence[tuple[int, Encoded]], group_size: int) -> list[Sample]:
+    """Answers each prompt `group_size` times. A prompt comes with its place in the run's order, which fixes its draws.
+
+    Each rank answers a share, and gets all the samples, with the answers to one prompt side by side.
+    """
+    watchdog.enter("rollout")
+    share = [(index, prompt, number) for index, prompt in ranks.share_of(prompts) for number in range(group_size)]
+    samples = _play(models, models.tool_use, share) if models.tool_use else _answer(models, share)
+    by_rank = ranks.gather([replace(sample, environment=None) for sample in samples])
+    by_rank[ranks.rank()] = samples  # environments stay where they are
+    return [sample for rank_samples in by_rank for sample in rank_samples]
+
+
+def _answer(models: Models, share: Sequence[Asked]) -> list[Sample]:
+    sampler = models.actor.sampler
+    episodes = [sampler.add(Request(prompt.tokens, models.sampling, index, number)) for index, prompt, number in share]
+    sampler.finish()
+    pairs = zip(share, episodes, strict=True)
+    return [_sample(models, index, prompt, episode.turns) for (index, prompt, _), episode in pairs]
+
+
+def _play(models: Models, tool_use: ToolUse, share: Sequence[Asked]) -> list[Sample]:
+    sampler = models.actor.sampler
+    plays = [Play(tool_use, prompt, models.sampling) for _, prompt, _ in share]
+    episodes = []
+    for play, (index, _, number) in zip(plays, share, strict=True):
+        request = Request(play.prompt.tokens, models.sampling, index, number)
+        episodes.append(sampler.add(request, play.reply if tool_use.turns else None))
+    sampler.finish()
+    samples = []
+    for play, episode in zip(plays, episodes, strict=True):
+        sample = _sample(models, episode.request.index, play.prompt, episode.turns, play.replies)
+        samples.append(play.completed(sample, episode.turns[-1]))
+    return samples
+
+
+def _sample(
+    models: Models, index: int, prompt: Encoded, turns: Sequence[Answer], replies: Sequence[list[int]] = ()
+) -> Sample:
+    """The reply that stands between two turns is context, like the prompt."""
+    tokenizer = models.actor.tokenizer
+    stop_ids = models.sampling.stop_ids
+    tokens = list(prompt.tokens)
+    action_positions: list[int] = []
+    for turn, reply in zip(turns, [*replies, []], strict=True):
+        action_positions += range(len(tokens), len(tokens) + len(turn.tokens))
+        tokens += turn.tokens + reply
+    last_turn = turns[-1]
+    said = [token for token in last_turn.tokens if token not in stop_ids]
+    return Sample(
+        tokens=tokens,
+        action_positions=action_positions if replies else range(len(prompt.tokens), len(tokens)),
+        stopped=last_turn.stopped,
+        index=index,
+        prompt_text=prompt.text,
+        answer_text=decode_answer(tokenizer, tokens[: -len(last_turn.tokens)], said),
+        columns=prompt.columns,
+        sampler_logprobs=np.concatenate([turn.logprobs for turn in turns]),
+        conversation=prompt.conversation,
+        asked=prompt.asked,
+        completion=decode_with_tags(tokenizer, prompt.tokens, tokens[len(prompt.tokens) :], stop_ids),
+    )

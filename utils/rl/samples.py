@@ -1,0 +1,162 @@
+"""What passes from stage to stage: samples, and what training needs to know of each.
+
+They are on the host, whole on every rank, and never changed: a stage returns new ones. An *action* is a token that the
+actor chose. Arrays are fp32, with an entry for each action.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dschat.utils.packing import on_device
+
+# A sample that waits for a later update has been scored and logged, so a checkpoint need not hold these.
+NOT_IN_CHECKPOINTS = ("conversation", "asked", "completion", "episode", "environment", "scores", "details")
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """What happened in an episode."""
+
+    messages: list[dict[str, Any]]  # after the prompt: the actor's turns, and the tools' results
+    calls: int = 0  # that got a result
+    failures: int = 0  # the calls that were malformed, raised, took too long, or had their result cut
+    reward: float | None = None  # the environment's
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One answered prompt. Only its actions carry loss, KL and value; the other tokens are context."""
+
+    tokens: list[int]  # through the answer's EOS, if it has one
+    action_positions: Sequence[int]
+    stopped: bool
+    index: int = 0  # the prompt's place in the run's order
+    prompt_text: str = ""
+    answer_text: str = ""  # without special tokens; of an episode, the last turn alone
+    columns: str = "{}"  # the prompt's other columns, as JSON
+    sampler_logprobs: np.ndarray | None = None
+    conversation: str = ""  # the prompt's, as JSON, if the reward model must lay it out in a format of its own
+    asked: str = ""  # the prompt's conversation as its row has it, as JSON, for reward functions
+    completion: str = ""  # all the text after the prompt, with tags that are special tokens
+    episode: Transcript | None = None
+    environment: Any = None  # on the rank that played the episode, until the sample has been scored
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.tokens[: self.action_positions[0]]
+
+    @property
+    def after_prompt(self) -> list[int]:
+        """The answer, with any tools' results in it."""
+        return self.tokens[self.action_positions[0] :]
+
+    @property
+    def answer(self) -> list[int]:
+        """The actions."""
+        return [self.tokens[position] for position in self.action_positions]
+
+
+@dataclass(frozen=True, eq=False)
+class Experience(Sample):
+    """A sample that has been scored."""
+
+    score: float = 0.0  # as it is logged
+    reward: float = 0.0  # as it is learned from: clipped and penalised
+    was_clipped: bool = False
+    token_rewards: np.ndarray | None = None  # the part of the reward that scorers have given to single actions
+    ref_logprobs: np.ndarray | None = None  # None with no reference
+    teacher_logprobs: np.ndarray | None = None
+    # These are under the weights that sampled it. They are None where the training pass stands in for them.
+    old_logprobs: np.ndarray | None = None
+    old_values: np.ndarray | None = None
+    # The whole answer's, under RLOO and GRPO. It is None while it waits for the KL from the training pass.
+    advantage: float | None = None
+    scores: Mapping[str, float | None] = field(default_factory=dict)  # by scorer, before its weight
+    details: Mapping[str, Any] = field(default_factory=dict)  # what else the scorers said, by "scorer/key"
+    is_scored: bool = True  # unless every scorer has passed over it, so that there is nothing to learn from it
+
+    @property
+    def kl(self) -> float:
+        """The KL to the reference, summed over the answer; 0 with no reference."""
+        if self.ref_logprobs is None or self.old_logprobs is None:
+            return 0.0
+        return float((self.old_logprobs - self.ref_logprobs).sum())
+
+    @property
+    def teacher_kl(self) -> float:
+        assert self.old_logprobs is not None and self.teacher_logprobs is not None
+        return float((self.old_logprobs - self.teacher_logprobs).sum())
+
+    def to_json(self) -> dict[str, Any]:
+        """In the layout that checkpoints have. `chosen` is there only if the actions have gaps between them."""
+        stored: dict[str, Any] = {"prompt": self.prompt, "answer": self.after_prompt}
+        if len(self.after_prompt) != len(self.action_positions):
+            stored["chosen"] = [int(position) for position in self.action_positions]
+        for name, value in vars(self).items():
+            if name not in ("tokens", "action_positions", *NOT_IN_CHECKPOINTS):
+                stored[name] = value.tolist() if isinstance(value, np.ndarray) else value
+        return stored
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Experience":
+        tokens = stored["prompt"] + stored["answer"]
+        action_positions = stored.get("chosen", range(len(stored["prompt"]), len(tokens)))
+        fields: dict[str, Any] = {}
+        for name, value in stored.items():
+            if name not in ("prompt", "answer", "chosen"):
+                fields[name] = np.array(value, np.float32) if isinstance(value, list) else value
+        return Experience(tokens, action_positions, **fields)
+
+
+AnySample = TypeVar("AnySample", bound=Sample)
+
+
+def in_groups(samples: Sequence[AnySample], size: int) -> list[list[AnySample]]:
+    """The answers to each prompt, which stand side by side."""
+    if len(samples) % size:
+        raise ValueError("Under RLOO and GRPO, a batch must hold all the answers to each of its prompts.")
+    return [list(samples[first : first + size]) for first in range(0, len(samples), size)]
+
+
+def by_prompt(samples: Iterable[AnySample]) -> list[list[AnySample]]:
+    """As `in_groups`, where the groups may differ in size."""
+    return [list(group) for _, group in groupby(samples, lambda sample: sample.index)]
+
+
+def scores_of(samples: Iterable[Experience]) -> np.ndarray:
+    """The scores of the samples that have one. If none has, it holds a NaN."""
+    return np.array([sample.score for sample in samples if sample.is_scored] or [np.nan])
+
+
+def answer_lengths(samples: Sequence[Sample]) -> list[int]:
+    return [len(sample.action_positions) for sample in samples]
+
+
+def joined(samples: Sequence[Sample], name: str, device: torch.device, otherwise: Tensor | None = None) -> Tensor:
+    """A per-action field of all the samples, end to end. `otherwise` fills in for the samples that lack it."""
+    parts = [getattr(sample, name) for sample in samples]
+    lengths = answer_lengths(samples)
+    is_missing = [part is None for part in parts]
+    if otherwise is None or not any(is_missing):
+        return on_device(np.concatenate(parts), device)
+    if all(is_missing):
+        return otherwise.detach()
+    known = [
+        np.zeros(length, np.float32) if part is None else part for part, length in zip(parts, lengths, strict=True)
+    ]
+    gaps = on_device(np.repeat(is_missing, lengths), device)
+    return torch.where(gaps, otherwise.detach(), on_device(np.concatenate(known), device))
+
+
+def split_answers(per_action: Tensor, samples: Sequence[Sample]) -> list[np.ndarray]:
+    """The inverse of `joined`."""
+    return [part.numpy() for part in per_action.float().cpu().split(answer_lengths(samples))]

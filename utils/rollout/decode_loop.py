@@ -1,0 +1,183 @@
+"""Decoding on the fast path. At each sync, the host refills the slots, runs some steps, and reads what they drew."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
+
+from dschat.utils.chunks import Chunks
+from dschat.utils.job import watchdog
+from dschat.utils.partitioning import partition
+from dschat.utils.rollout.episodes import Episode
+from dschat.utils.rollout.paged_cache import PagedCache
+from dschat.utils.rollout.sampling import Sampling, through_first_stop
+from dschat.utils.rollout.scheduler import PagedRow, PageScheduler, Prefill
+from dschat.utils.rollout.slots import MAX_STEPS_PER_SYNC, Slots
+
+Agree = Callable[[int], int]  # gives the largest value over the ranks that decode in lockstep
+Stepping = Callable[[], AbstractContextManager[None]]  # around steps, in which all those ranks bring equally many rows
+
+GROWTH = 1.5  # of the cache, when its pages run out below their cap
+# A sync leaves a card idle, but a finished row keeps its slot until the next sync. On CPU, a sync costs nothing.
+STEPS_WHILE_ROWS_WAIT = 8
+DEVICES_WITH_FREE_SYNCS = ("cpu",)
+STEPS_BETWEEN_STOP_SEARCHES = 16
+STEPS_FOR_A_REPLY = 128  # that the other rows take while a tool runs: about a second on a card
+
+
+class DecodeLoop:
+    """Decodes episodes that share one `Sampling`, on one paged cache.
+
+    The cache starts at `usual_pages` by window, if that is given, since each growth costs new graphs. A row that comes
+    to `most_tokens` leaves with its episode unfinished.
+    """
+
+    def __init__(
+        self,
+        cache: PagedCache,
+        episodes: Sequence[Episode],
+        sampling: Sampling,
+        chunks: Chunks,
+        *,
+        version: int = 0,
+        agree: Agree = int,
+        use_graph: bool = False,
+        stepping: Stepping = nullcontext,
+        usual_pages: Mapping[int, int] | None = None,
+        most_tokens: int = sys.maxsize,
+    ) -> None:
+        self.cache = cache
+        self.prefill_tokens = chunks.prefill_tokens
+        self.version = version
+        self.agree = agree
+        self.use_graph = use_graph
+        self.stepping = stepping
+        self.usual_pages = usual_pages or {}
+        self.episodes: dict[PagedRow, Episode] = {}
+        for episode in episodes:
+            request = episode.request
+            limit = min(len(request.prompt) + request.room, most_tokens)
+            self.episodes[PagedRow(request.prompt + episode.drawn, limit)] = episode
+        self.scheduler = PageScheduler(list(self.episodes), chunks.rollout_rows, chunks.cache_tokens, cache.pages)
+        self.slots = Slots(cache, sampling, agree(self.scheduler.slots), max(1, self.scheduler.table_pages))
+        self.steps_done = 0
+        self._parked_at: dict[PagedRow, int] = {}  # the step at which its last turn ended
+
+    def has_rows_here(self) -> bool:
+        scheduler = self.scheduler
+        return bool(scheduler.held or scheduler.waiting or scheduler.parked)
+
+    def run_to_next_sync(self) -> None:
+        self.refill()
+        self.decode(self._steps_to_next_sync())
+        self._take_replies()
+
+    def close(self) -> None:
+        """Frees the graphs now, and not when a traceback or the collector lets go of them."""
+        self.slots.graphs.clear()
+
+    def _steps_to_next_sync(self) -> int:
+        scheduler = self.scheduler
+        rows_are_waiting = len(scheduler.held) + len(scheduler.waiting) > scheduler.slots
+        if self.cache.device.type in DEVICES_WITH_FREE_SYNCS:
+            steps = 1
+        elif rows_are_waiting:
+            steps = STEPS_WHILE_ROWS_WAIT
+        else:
+            steps = MAX_STEPS_PER_SYNC
+        most_room = max((row.room for row in scheduler.held), default=0)
+        return self.agree(min(steps, most_room))
+
+    def _grow_cache(self) -> None:
+        """Makes room for all the pages that the scheduler has handed out."""
+        for window, pool in self.scheduler.pools.items():
+            if pool.size <= self.cache.pages[window]:
+                continue
+            pages = self.usual_pages.get(window, 0)
+            if pages < pool.size:
+                pages = int(GROWTH * pool.size)
+            self.slots.graphs.clear()
+            self.cache.grow(window, min(pool.capacity, pages))
+
+    def refill(self) -> None:
+        """Admits waiting rows, and fills their pages. A row that has some already only extends them."""
+        if not self.agree(self.scheduler.wants_prefill):
+            return
+        due = self.scheduler.admit(self.prefill_tokens)
+        self._grow_cache()
+        fresh: list[Prefill] = []
+        extending: list[Prefill] = []
+        for prefill in due:
+            can_extend = prefill.start > 0 and self.cache.model.paths.prefix_trees
+            (extending if can_extend else fresh).append(prefill)
+        passes = [(self.cache.prefill, chunk) for chunk in self._in_chunks(fresh)]
+        passes += [(self.cache.extend, chunk) for chunk in self._in_chunks(extending)]
+        empty_passes = self.agree(len(passes)) - len(passes)
+        for run, chunk in passes:
+            run(chunk)
+        for _ in range(empty_passes):
+            self.cache.prefill([])
+
+    def _in_chunks(self, due: list[Prefill]) -> list[list[Prefill]]:
+        """Cuts prefills into passes. Rows with the same text stay together, and count once."""
+        by_text: dict[tuple[int, ...], list[Prefill]] = {}
+        for prefill in due:
+            by_text.setdefault(tuple(prefill.row.tokens[:-1]), []).append(prefill)
+        groups = list(by_text.values())
+        (chunks,) = partition([len(text) for text in by_text], self.prefill_tokens)
+        return [[prefill for index in chunk for prefill in groups[index]] for chunk in chunks if chunk]
+
+    def decode(self, steps: int) -> None:
+        scheduler = self.scheduler
+        rows = scheduler.reserve(steps)
+        slots_in_use = self.agree(len(rows))
+        if not slots_in_use:
+            return
+        self._grow_cache()
+        self.slots.load(rows, [self.episodes[row].next_uniforms(min(steps, row.room)) for row in rows])
+        next_rows = [*scheduler.held, *islice(scheduler.waiting, 1)]
+        steps_left = max((row.room for row in next_rows), default=0)
+        with self.stepping():
+            for _ in range(steps):
+                if self.use_graph:
+                    self.slots.replay(slots_in_use, steps_left)
+                else:
+                    self.slots.step(slots_in_use)
+        self.steps_done += steps
+        self._take_tokens(rows, steps)
+
+    def _take_tokens(self, rows: Sequence[PagedRow], steps: int) -> None:
+        """The sync: reads what the steps have drawn, and hands it to the episodes."""
+        scheduler = self.scheduler
+        reads_text = self.steps_done % STEPS_BETWEEN_STOP_SEARCHES < steps
+        for row, tokens, logprobs in zip(rows, *self.slots.read(len(rows), steps), strict=True):
+            length = min(row.room, through_first_stop(tokens, self.slots.sampling.stop_ids) or steps)
+            scheduler.advance(row, tokens[:length])
+            ends_turn = self.episodes[row].take(tokens[:length], logprobs[:length], self.version, reads_text)
+            if ends_turn:
+                scheduler.park(row)
+                self._parked_at[row] = self.steps_done
+            elif not row.room:
+                scheduler.park(row)
+                scheduler.end(row)
+
+    def _take_replies(self) -> None:
+        """A count of steps says when each reply is due, and then it is waited for.
+
+        If the clock did, it would decide which rows decode together, and so in 16 bits what they draw.
+        """
+        scheduler = self.scheduler
+        for row in list(scheduler.parked):
+            if self.episodes[row].is_over:
+                scheduler.end(row)
+        is_idle = not scheduler.held and not scheduler.wants_prefill
+        for row in list(scheduler.parked):
+            if not is_idle and self.steps_done < self._parked_at[row] + STEPS_FOR_A_REPLY:
+                break
+            episode = self.episodes[row]
+            reply = episode.go_on()
+            watchdog.beat()
+            if reply is not None and len(episode.request.prompt) < row.limit:
+                scheduler.resume(row, len(episode.request.prompt) - len(reply), reply)
+            else:
+                scheduler.end(row)
