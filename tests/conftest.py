@@ -127,6 +127,12 @@ def rlhf(common, actor, reward):
 
 
 @pytest.fixture(scope="session")
+def steady_rlhf(rlhf):
+    """For runs that must draw alike though they round differently: Adam turns rounding into a share of its rate."""
+    return rlhf | {"actor_learning_rate": 1e-5}
+
+
+@pytest.fixture(scope="session")
 def supervised(common, actor):
     """Flags of a short run of step 1, step 2 or DPO."""
     return common | {

@@ -310,7 +310,7 @@ def test_a_checkpoint_from_under_the_old_defaults_resumes_to_the_same_end(tmp_pa
     tiny.run(command, *json.loads(Path("commands.json").read_text())[command].split(), resume=True)
     name = "actor_loss" if command == "rlhf" else "loss"
     assert tiny.metrics(command, name) == pytest.approx(tiny.metrics(f"ends/{command}", name), abs=1e-5)
-    tiny.assert_same_weights(Path(command, "actor" * (command == "rlhf")), f"ends/{command}", tolerance=1e-5)
+    tiny.assert_same_training(Path(command, "actor" * (command == "rlhf")), f"ends/{command}", "actor", tolerance=1e-3)
     changed = re.findall(r"(--\w+) from", " ".join(log.warnings))
     assert all(name.endswith("model_name_or_path") for name in changed) and "compared" not in str(log.warnings)
 

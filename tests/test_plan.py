@@ -217,7 +217,8 @@ def test_too_little_disk_gets_a_warning(tmp_path, supervised, monkeypatch):
     assert any("GiB of disk" in warning for warning in log.warnings)
 
 
-def test_a_scoring_pass_that_runs_out_is_halved_and_a_backward_stops_the_run(tmp_path, rlhf, actor, monkeypatch):
+def test_a_scoring_pass_that_runs_out_is_halved_and_a_backward_stops_the_run(tmp_path, steady_rlhf, actor, monkeypatch):
+    rlhf = steady_rlhf
     tiny.run("rlhf", **rlhf, output_dir=tmp_path / "roomy")
     call = Frozen.__call__
 

@@ -260,11 +260,10 @@ def test_cpu_adam_gets_its_ranks_share_of_the_cores_under_torchrun(flags_for, mo
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(12)))
     monkeypatch.setattr("psutil.cpu_count", lambda logical=True: 6 * (1 + logical))
-    try:
-        tiny.run("sft", **flags_for("sft"), offload=True)
-        assert torch.get_num_threads() == 3
-    finally:
-        torch.set_num_threads(1)
+    threads = []
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)  # MKL would cap the real number at the real cores
+    tiny.run("sft", **flags_for("sft"), offload=True)
+    assert threads == [3]
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

@@ -437,7 +437,10 @@ def halved(rlhf):
     return rlhf | sizes | {"actor_zero_stage": 3, "critic_zero_stage": 3}
 
 
-def test_one_ranks_error_ends_the_job_promptly_with_a_checkpoint_and_comes_last(tmp_path, rlhf, function, start_script):
+def test_one_ranks_error_ends_the_job_promptly_with_a_checkpoint_and_comes_last(
+    tmp_path, steady_rlhf, function, start_script
+):
+    rlhf = steady_rlhf
     body = (
         f"if os.environ['RANK'] == '1' and len(calls) > 1: open('{tmp_path}/failed', 'w'); raise KeyError('only "
         "here')\n    return [0] * len(answers)"
