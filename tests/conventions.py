@@ -19,6 +19,7 @@ def trl(prompts, completions, completion_ids, trainer_state, log_metric, log_ext
     return [None if own < 2 else np.float32(own) for own in n]
 
 started = []
+ADDED = {"num_turns": 2, "rollout_reward_scores": {}}  # by verl's reward manager
 
 async def meeting(name):
     """Each coroutine waits for the other, so in sequence they would time out."""
@@ -32,7 +33,7 @@ async def judge(completions, n, **kwargs):
 
 async def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     await meeting("verl")
-    assert data_source == "sums" and extra_info == {"index": int(ground_truth) - 100}
+    assert data_source == "sums" and extra_info == {"index": int(ground_truth) - 100, **ADDED}
     if ground_truth != "100":
         return {"score": int(ground_truth), "acc": ground_truth == "101", "said": solution_str}
 

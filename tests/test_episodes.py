@@ -164,7 +164,7 @@ def test_a_run_goes_on_whatever_its_tools_do(tmp_path):
 class Scripted:
     """An episode on a template with a real family's habits, in which the test speaks for the actor."""
 
-    def __init__(self, folder, template, *tools, room=400, parser=None, **flags):
+    def __init__(self, folder, template, *tools, room=400, **flags):
         (folder / "t.py").write_text(tool_world.TOOLS)
         model = chats.model(
             folder / "model", template, flags.pop("vocabulary", "tiny-neox"), max_position_embeddings=4096
@@ -173,10 +173,10 @@ class Scripted:
         config = GRPOConfig.parse(tiny.argv(model_name_or_path=model, data_path="-", reward_function="-", **flags))
         toolbox = Toolbox(config)
         self.inputs = inputs = Inputs(config, toolbox=toolbox)
-        self.tokenizer, self.schemas, inputs.tokenizer.response_template = inputs.tokenizer, toolbox.schemas, parser
-        use = ToolUse(toolbox, inputs.tool_turns, inputs.format, inputs.encoder(config), None)
+        self.tokenizer, self.schemas = inputs.tokenizer, toolbox.schemas
+        use = ToolUse(toolbox, inputs.tool_turns, inputs.response_reader, inputs.format, inputs.encoder(config), None)
         (prompt,) = use.encoder.encode([inputs.format.render(Conversation("tell me"), 0)])
-        self.play = Play(use, prompt, Sampling(room, inputs.stop_ids))
+        self.play = Play(use, prompt, Sampling(room, inputs.stop_ids), toolbox.desks[0])
 
     def say(self, text):
         """The text that is appended to that turn."""
@@ -199,17 +199,17 @@ def test_results_follow_a_turn_as_the_template_writes_them_and_the_turn_stays_as
     assert [one["role"] for one in episode.play.messages] == ["assistant", "tool", "tool", "assistant"]
 
 
-def test_a_tokenizers_own_parser_reads_calls_that_end_on_a_token_of_their_own(tmp_path):
-    calls = {"open_pattern": "CALL ", "close": "<|eom|>", "content": "json", "repeats": True}
+def test_a_given_parser_reads_calls_that_end_on_a_token_of_their_own(tmp_path):
+    calls = {"open_pattern": r"(?=\{)", "close": "<|eom|>", "content": "json", "repeats": True}
     calls["transform"] = {"type": "function", "function": "{content}"}
     fields = {"tool_calls": calls, "content": {"close": "<|eot|>", "content": "text"}}
     parser = {"defaults": {"role": "assistant"}, "start_anchor": "<|head|>assistant<|body|>", "fields": fields}
-    episode = Scripted(tmp_path, "llama", "add", parser=parser)
+    episode = Scripted(tmp_path, "llama", "add", response_template=tiny.write_jsonl(tmp_path / "form.json", [parser]))
     assert episode.tokenizer.convert_tokens_to_ids("<|eom|>") in episode.inputs.stop_ids
-    found = episode.say('CALL {"name": "add", "arguments": {"a": "4", "b": 5}}<|eom|>')
+    found = episode.say('{"name": "add", "arguments": {"a": "4", "b": 5}}<|eom|>')
     assert found == '<|head|>ipython<|body|>\n\n"9"<|eot|><|head|>assistant<|body|>\n\n'
-    assert "Error: the call cannot be read" in episode.say("CALL {oops<|eom|>")
-    assert episode.say(f"{ADD}<|eot|>") is None
+    assert "Error: the call cannot be read" in episode.say("{oops<|eom|>")
+    assert episode.say("9<|eot|>") is None and episode.tokenizer.response_template == parser
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -228,7 +228,7 @@ def test_whatever_goes_wrong_in_a_call_becomes_its_result(tmp_path, workers):
         call("flood"): "the cat the cat",
     }.items():
         assert episode.say(f"{turn}<|eot|>").startswith(f"\n<|head|>tool\n{result}")
-    assert episode.play.messages[-1]["content"].endswith(" [cut]") and episode.play.failures == 8
+    assert episode.play.messages[-1]["content"].endswith(" [cut]") and len(episode.play.failures) == 8
     head = episode.tokenizer.convert_tokens_to_ids("<|head|>")
     assert [tokens.count(head) for tokens in episode.play.replies] == [2] * 9  # the forged one is text
     assert episode.say(f"{ADD}<|eot|>").startswith("\n<|head|>tool\n3<|eot|>")

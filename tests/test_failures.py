@@ -13,7 +13,7 @@ import torch
 
 from dschat.utils.engine.trained import Trained
 from dschat.utils.errors import Diverged, RunError, UserError
-from dschat.utils.rl.rewards import functions
+from dschat.utils.rl.rewards import calling, functions
 from dschat.utils.rl.samples import Sample
 from dschat.utils.runtime.checkpoints import list_checkpoints
 
@@ -40,7 +40,7 @@ def judged(rlhf):
     [
         (3, "raise OSError('HTTP 503')", "raised OSError: HTTP 503", 2),  # in the evaluation after update 2
         (4, "exit()", r"called exit\(\)", 2),  # in update 3
-        (5, "os._exit(0)", r"called exit\(0\)", 4),  # in the last evaluation
+        (5, "os._exit(0)", "ended its worker with status 0", 4),  # in the last evaluation
     ],
 )
 def test_a_failing_function_costs_no_finished_update(tmp_path, judged, function, call, fault, message, saved):
@@ -90,17 +90,28 @@ def test_a_failed_write_of_the_metrics_is_named_and_loses_nothing(tmp_path, rlhf
 def test_a_bad_score_counts_once_however_often_its_sample_is_reused(tmp_path, rlhf, function, estimator):
     flags = {"ppo_epochs": 5, "max_steps": 10, "samples_per_prompt": 2, "advantage_estimator": estimator}
     flags |= {"per_device_generation_batch_size": 4, "critic_learning_rate": None, "output_dir": tmp_path}
-    body = "return [float('nan') if len(calls) == 2 and n == 3 else len(a) for n, a in enumerate(answers)]"
+    body = "return [float('inf') if len(calls) == 2 and n == 3 else len(a) for n, a in enumerate(answers)]"
     tiny.run("rlhf", **rlhf | flags, reward_function=function(body))
     assert tiny.metrics(tmp_path, "skipped_updates") == [0] * 5 + [1] * 5
     assert [norm is None for norm in tiny.metrics(tmp_path, "grad_norm")] == [False] * 5 + [True] + [False] * 4
 
 
-def test_a_judge_that_only_gives_nan_stops_the_run_with_a_checkpoint(tmp_path, rlhf, function):
-    body = "return [float('nan') if len(calls) > 1 else len(answer) for answer in answers]"
-    with pytest.raises(RunError, match="(?s)5 updates in a row had a non-finite reward.*update 11"):
-        tiny.run("rlhf", **rlhf | {"max_steps": 30}, ppo_epochs=2, reward_function=function(body), output_dir=tmp_path)
+@pytest.mark.parametrize(
+    ("score", "message"),
+    [("inf", "5 updates in a row had a non-finite reward"), ("nan", "No answer has had a score in 5 rollout")],
+)
+def test_a_judge_that_stops_judging_stops_the_run_with_a_checkpoint(tmp_path, rlhf, function, score, message):
+    body = f"return [float('{score}') if len(calls) > 1 else len(answer) for answer in answers]"
+    flags = {"max_steps": 30, "critic_model_name_or_path": None, "ppo_epochs": 2}
+    with pytest.raises(RunError, match=f"(?s){message}.*update 11"):
+        tiny.run("rlhf", **rlhf | flags, reward_function=function(body), output_dir=tmp_path)
     assert steps_saved(tmp_path) == [11]
+
+
+def test_a_short_run_that_has_scored_nothing_is_no_success(tmp_path, rlhf, function):
+    flags = {"critic_model_name_or_path": None, "reward_function": function("return [None] * len(answers)")}
+    with pytest.raises(UserError, match="No answer has had a score in 2 rollout"):
+        tiny.run("rlhf", **rlhf | flags, output_dir=tmp_path)
 
 
 @pytest.mark.parametrize(("steps", "error", "saved"), [(1, RunError, [1]), (3, Diverged, []), (9, Diverged, [])])
@@ -137,16 +148,15 @@ def test_workers_call_in_a_main_thread_and_get_whole_groups(function):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("9 ** 9 ** len(answers[0] * 9)", "took longer than --reward_timeout 1 s"),
+        ("9 ** 9 ** len(answers[0] * 9)", "took longer than --reward_timeout 0.5 s on most answers"),
         ("os._exit(0)", "ended its worker with status 0"),
         ("import ctypes; ctypes.string_at(0)", "ended its worker with status -11"),
-        ("return lambda: 0", "returned <function"),
     ],
 )
 def test_a_worker_that_hangs_or_dies_is_named_and_replaced(tmp_path, function, monkeypatch, fault, message):
-    monkeypatch.setattr(functions, "FIRST_PAUSE_S", 0)
+    monkeypatch.setattr(calling, "FIRST_PAUSE_S", 0)
     with pytest.raises(UserError, match=message):
-        scores_of(function(fault), "a", workers=1, timeout=1)
+        scores_of(function(fault), "ab", workers=1, timeout=0.5)
     once = f"if not os.path.exists('{tmp_path}/met'): open('{tmp_path}/met', 'w'); {fault}\n    {LENGTHS}"
     assert scores_of(function(once), ["a", "bb"], workers=1, timeout=1, retries=1) == [1, 2]
 
@@ -187,7 +197,7 @@ def judge():
 
 
 def test_50_updates_with_a_flaky_judge_equal_those_with_a_healthy_one(tmp_path, rlhf, function, judge, monkeypatch):
-    monkeypatch.setattr(functions, "FIRST_PAUSE_S", 0.01)
+    monkeypatch.setattr(calling, "FIRST_PAUSE_S", 0.01)
     flags = rlhf | {"critic_model_name_or_path": None, "max_steps": 50, "max_answer_seq_len": 3, "kl_ctl": 0}
     for name, path, workers in (("healthy", "healthy", 0), ("thread", "flaky", 0), ("workers", "flaky", 1)):
         body = (
@@ -205,16 +215,16 @@ def test_no_call_in_a_thread_can_hang_the_job(tmp_path, rlhf, function, start_sc
     pool = "__import__('concurrent.futures').futures.ThreadPoolExecutor().submit(time.sleep, 999).result()"
     frozen = "9 ** 9 ** (9 + 0 * len(calls))"
     cases = {  # the fault, its time-out, a signal, the exit status, the message and the checkpoints
-        "pool": (pool, 1, None, 2, "took longer than --reward_timeout 1 s", [1]),
+        "pool": (pool, 0.3, None, 2, "took longer than --reward_timeout 0.3 s", [1]),
         "signal": (pool, 999, signal.SIGTERM, 143, "Stopped by SIGTERM during update 2 of 2. Pass --resume", [1]),
         "frozen": (frozen, 1, None, -9, "holds Python's global lock", []),
         "frozen_signal": (frozen, 999, signal.SIGTERM, -9, "Pass --reward_workers 1", []),
     }
     processes = {}
     for name, (fault, timeout, *_) in cases.items():
-        body = f"if len(calls) == 2: open('{tmp_path}/{name}.met', 'w'); {fault}\n    {LENGTHS}"
+        body = f"if len(calls) >= 2: open('{tmp_path}/{name}.met', 'w'); {fault}\n    {LENGTHS}"
         flags = {"reward_function": function(body, name), "reward_timeout": timeout, "output_dir": tmp_path / name}
-        flags |= {"status_file": tmp_path / name / "status", "stall_timeout": "inf"}
+        flags |= {"status_file": tmp_path / name / "status", "stall_timeout": "inf", "reward_workers": 0}
         processes[name] = start_script("dschat.py", "rlhf", *tiny.argv(**rlhf | flags))
     for name, process in processes.items():
         while not (tmp_path / f"{name}.met").exists():

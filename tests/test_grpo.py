@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from dschat.recipes import RECIPES
 from dschat.utils import log
 from dschat.utils.errors import UserError
-from dschat.utils.rl.evaluation import pass_at
+from dschat.utils.rl.figures import pass_at
 from dschat.utils.rl.rewards.functions import curve_names
 from dschat.utils.user_code import load_from_file
 
@@ -72,7 +72,7 @@ def test_functions_in_each_convention_give_the_scores_worked_by_hand(tmp_path, w
     conventions.assert_scored_as_by_hand(tmp_path / "out")
 
 
-def test_a_text_row_is_a_chat_to_the_model_but_text_to_the_function_which_sees_special_tags(tmp_path, grpo):
+def test_a_text_row_is_a_chat_to_the_model_and_to_the_function_which_sees_special_tags(tmp_path, grpo):
     tag = chats.tokenizer("qwen").convert_tokens_to_ids("<|body|>")
 
     def favour_the_tag(model):
@@ -83,8 +83,9 @@ def test_a_text_row_is_a_chat_to_the_model_but_text_to_the_function_which_sees_s
     function = write(
         tmp_path,
         "def f(prompts, completions, prompt, answers):\n"
-        "    assert prompts == prompt and not any('<|body|>' in text for text in answers)\n"
-        "    return [text.count('<|body|>') for text in completions]",
+        "    assert prompts == [[{'role': 'user', 'content': text}] for text in prompt]\n"
+        "    assert not any('<|body|>' in text for text in answers)\n"
+        "    return [turn['content'].count('<|body|>') for (turn,) in completions]",
     )
     flags = {"model_name_or_path": model, "max_prompt_seq_len": 64, "reward_function": function, "save_rollouts": True}
     tiny.run("grpo", **grpo | flags, output_dir=tmp_path / "out")

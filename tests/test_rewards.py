@@ -116,7 +116,7 @@ def test_a_function_with_star_args_and_no_kwargs_gets_only_what_it_names(tmp_pat
             "return [1 / (p != 'cat 5') for p in prompts]",
             r"raised ZeroDivisionError.*row \d of the call: prompt 'cat 5'",
         ),
-        ("time.sleep(20)", r"longer than --reward_timeout 0.5 s \(rows 0 to 7"),
+        ("time.sleep(20)", r"longer than --reward_timeout 0.5 s on most answers.*\(row 0"),
     ],
 )
 def test_a_faulty_function_is_named_with_the_row(tmp_path, rlhf, function, body, message):

@@ -383,7 +383,7 @@ def test_a_non_finite_reward_skips_its_update_and_repeats_stop_the_run(tmp_path,
         tiny.run(
             "rlhf",
             **rlhf | {"max_steps": 9},
-            reward_function=function("return [float('nan')] * len(answers)", "nan"),
+            reward_function=function("return [float('inf')] * len(answers)", "inf"),
             output_dir=tmp_path / "all",
         )
     assert not (tmp_path / "all/actor").exists()

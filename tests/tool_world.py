@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerFast
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
     "{% for m in messages %}{{ m.role }} {{ m.content }} "
-    "{% for call in m.tool_calls or [] %}{{ call.function | tojson }} {% endfor %}<eos> {% endfor %}"
+    "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call> {% endfor %}<eos> "
+    "{% endfor %}"
     "{{ 'assistant' if add_generation_prompt }}"
 )
 TOOLS = '''

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ def train(command: str, flags: Mapping[str, Any]) -> TrainResult:
     recipe = RECIPES[command]
     flags = {name: value for name, value in flags.items() if value is not None}
     argv = [f"--config={os.fspath(flags.pop('config'))}"] if "config" in flags else []
-    with naming_objects() as value_for, log.for_people(), watchdog.raising():
+    with chdir(os.getcwd()), naming_objects() as value_for, log.for_people(), watchdog.raising():
         flags = _with_rows_as_files(_with_callables_as_names(flags, value_for))
         config = recipe.flags.parse(argv, keywords={name: _setting(name, value) for name, value in flags.items()})
         try:

@@ -18,7 +18,7 @@ import trl
 
 from dschat.step3_rlhf_finetuning.grpo import GRPOConfig
 from dschat.utils.rl.inputs import Inputs
-from dschat.utils.user_code import load_all
+from dschat.utils.user_code import UserCode
 
 MICRO_BATCH = 32
 
@@ -51,7 +51,7 @@ def main(run: Path, output: Path) -> None:
         adam_beta2=config.adam_betas[1],
         seed=config.seed,
     )
-    rewards = load_all(config.reward_function, "--reward_function")
+    rewards = UserCode(config.reward_function, "--reward_function").load_here()
     trainer = trl.GRPOTrainer(config.actor_model_name_or_path, rewards, settings, training_rows(config))
     trainer.train()
     trainer.save_model()

@@ -67,7 +67,9 @@ class Estimator(ABC):
     def whitened_advantages(self, samples: Sequence[Experience]) -> dict[Experience, np.ndarray]:
         """Each action's advantage, scaled over a whole update, which no micro-batch could do alone."""
         old_values = joined(samples, "old_values", CPU) if self.models.critic else None
-        advantages, _ = self.token_targets(samples, joined(samples, "old_logprobs", CPU), old_values)
+        # A flat group from before a resumed run asked for whitening has no old log-probs, and its advantages need none.
+        old_logprobs = joined(samples, "old_logprobs", CPU, otherwise=torch.zeros(sum(answer_lengths(samples))))
+        advantages, _ = self.token_targets(samples, old_logprobs, old_values)
         is_scored = scored_actions(samples, CPU)
         if is_scored.any():
             advantages = advantages.masked_scatter(is_scored, ppo_math.whiten(advantages[is_scored]))

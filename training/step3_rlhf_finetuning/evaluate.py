@@ -42,6 +42,7 @@ ONLY_FOR_TRAINING = (
 )
 ALSO_USED = (
     "output_dir",
+    "resume",
     "eval_prompts",
     "eval_samples",
     "dtype",
@@ -76,6 +77,7 @@ class EvalConfig(GRPOConfig):
     hold_out: Literal["twentieth", "none", "original"] = changed(
         "hold_out", "twentieth", help="Which rows of --data_path are held out, as in training."
     )
+    resume: bool = changed("resume", False, help="Go on after the answers that --output_dir has.")
     samples_per_prompt: int = changed("samples_per_prompt", 1)
 
     @property
@@ -88,7 +90,7 @@ class EvalConfig(GRPOConfig):
         return is_used and name not in ONLY_FOR_TRAINING
 
     def __post_init__(self) -> None:
-        if not self.data_path and not self.eval_data_path and not self.is_planning:
+        if not (self.data_path or self.eval_data_path or self.environment or self.is_planning):
             raise UserError(
                 "dschat eval needs data: --eval_data_path uses all rows, and --data_path the held-out ones."
             )

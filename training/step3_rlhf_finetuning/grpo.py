@@ -38,25 +38,18 @@ class GRPOConfig(RLHFConfig):
     kl_ctl: float = changed("kl_ctl", 0.0)
     lr_scheduler_type: Scheduler = changed("lr_scheduler_type", "constant_with_warmup")
     num_warmup_steps: int = changed("num_warmup_steps", 0, help="Updates of warm-up.")
-    # These follow from the others, unless they are given.
+    # This follows from the others, unless it is given.
     per_device_training_batch_size: int = changed(
         "per_device_training_batch_size",
         None,
         help="Sequences per rank in one training batch. Default: a whole round.",
         follows=("per_device_generation_batch_size", "generation_batches", "samples_per_prompt"),
     )
-    reward_workers: int = changed(
-        "reward_workers",
-        None,
-        help="Processes for each rank that call reward functions; 0 for a thread. Default: 1, or 0 with --environment.",
-        follows=("environment",),
-    )
 
     def derived_defaults(self) -> Iterator[tuple[str, Any]]:
         yield from super().derived_defaults()
         prompts = self.per_device_generation_batch_size * self.generation_batches
         yield "per_device_training_batch_size", prompts * self.samples_per_prompt
-        yield "reward_workers", 0 if self.environment else 1  # a worker could not see the environments
 
 
 RECIPE = Recipe(GRPOConfig, Inputs, train)

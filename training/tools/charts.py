@@ -22,6 +22,7 @@ CURVES = {
     "entropy": "Entropy per token",
     "answer_len": "Answer length",
     "stopped_share": "Share of answers that stop",
+    "unscored_share": "Share of answers with no score",
     "kl": "KL per sequence",
     "teacher_kl": "KL to the teacher",
     "tool_calls": "Tool calls per episode",
@@ -138,7 +139,9 @@ def _other_metrics(runs: Sequence[RunLog]) -> list[str]:
                 if not isinstance(value, int | float | None):
                     not_numbers.add(key)
     unknown = keys - not_numbers - UNPLOTTED - CURVES.keys()
-    return sorted(key for key in unknown if not key.startswith("pass_at_") and not key.endswith("_se"))
+    return sorted(
+        key for key in unknown if not key.startswith(("pass_at_", "scored_prompts")) and not key.endswith("_se")
+    )
 
 
 def _differs_from_reward(runs: Sequence[RunLog], key: str) -> bool:

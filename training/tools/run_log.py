@@ -62,26 +62,29 @@ class RunLog:
         return f"{fmean(shares):.0%} of the groups were flat: their answers got equal rewards, and so taught nothing."
 
 
-def _highest_k(run: RunLog) -> int:
-    """The highest k for which the run has measured pass@k, or 0 if there is none."""
-    highest = 0
+def _highest_ks(run: RunLog) -> dict[str, int]:
+    """The highest k for which the run has measured pass@k, by "/name" of the reward, or by "" if it has only one."""
+    highest: dict[str, int] = {}
     for row in run.metrics:
         for key in row:
-            if match := re.fullmatch(r"eval_pass_at_(\d+)", key):
-                highest = max(highest, int(match[1]))
+            match = re.fullmatch(r"eval_pass_at_(\d+)(/.*|)", key)
+            if match and f"{key}_se" in row:
+                highest[match[2]] = max(highest.get(match[2], 0), int(match[1]))
     return highest
 
 
 def pass_keys(runs: Sequence[RunLog]) -> list[str]:
-    """The keys of pass@1, and of pass@k for the highest k of each run.
+    """The keys of pass@1, and of pass@k for the highest k, for each reward of each run.
 
-    A run with a reward model is left out, because a score above 0 means nothing there.
+    A reward model is left out, because a score above 0 means nothing there.
     """
-    ks = {_highest_k(run) for run in runs if not run.values("reward/model")}
-    ks.discard(0)
-    if not ks:
-        return []
-    return [f"pass_at_{k}" for k in sorted({1, *ks})]
+    wanted = set()
+    for run in runs:
+        has_model = run.values("reward/model")
+        for suffix, highest in _highest_ks(run).items():
+            if not (has_model and suffix in ("", "/model")):
+                wanted |= {(suffix, 1), (suffix, highest)}
+    return [f"pass_at_{k}{suffix}" for suffix, k in sorted(wanted)]
 
 
 def _trend(run: RunLog, key: str) -> str:
@@ -123,14 +126,14 @@ def overview(runs: Sequence[RunLog]) -> dict[str, list[str]]:
     }
     for heading, key in TRENDS.items():
         columns[heading] = [_trend(run, key) for run in runs]
-    for key in ("reward", *pass_keys(runs), "loss"):
+    for key in ("reward", "scored_prompts", *pass_keys(runs), "loss"):
         columns[held_out_title(key)] = [_held_out_trend(run, key) for run in runs]
     columns["Skipped updates"] = [_skipped_updates(run) for run in runs]
     return {heading: cells for heading, cells in columns.items() if any(cells)}
 
 
 def held_out_title(key: str) -> str:
-    return "Held-out " + key.replace("_at_", "@")
+    return "Held-out " + key.replace("pass_at_", "pass@").replace("scored_prompts", "prompts scored")
 
 
 def _flag_text(value: Any) -> str:

@@ -1,11 +1,10 @@
-"""What a tokenizer's chat template makes of messages: the text, where each reply stands in it, and what ends one."""
+"""What a tokenizer's chat template makes of messages, and the check that it leaves none of them out."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 from typing import Any
@@ -13,24 +12,14 @@ from typing import Any
 import jinja2
 
 from dschat.utils import log
-from dschat.utils.data.conversation import CONTINUES, Conversation, Message, Messages, message
+from dschat.utils.data.conversation import CONTINUES, Conversation, Messages, message
 from dschat.utils.errors import UserError, brief
 from dschat.utils.model.files.tokenizer import BREAK, Tokenizer, any_of, as_text
 
 STAND_IN = "\ue000"  # stands in for a message's text; Unicode reserves it for private use
 TAGS = re.compile("think|thought|reason|channel|tool|call", re.IGNORECASE)  # such markers stand inside a turn
 TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-OPEN_TAG = re.compile(r"<[^<>]+>(?=\s*$)")  # a tag at the very end of a prompt
 MESSAGE_KEYS = ("role", "content", "weight", "tool_calls", "tool_call_id")
-
-
-@dataclass(frozen=True)
-class Answered:
-    """A text through its last answer."""
-
-    text: str  # without the token that closes the answer
-    context: str  # the start of `text`, before the answer
-    closing: int | None = None  # the token that the template closes the answer with; None stands for the EOS
 
 
 def _squeezed(text: str) -> str:
@@ -38,13 +27,13 @@ def _squeezed(text: str) -> str:
     return "".join(text.replace(BREAK, "").split())
 
 
-def _tool_names(tools_or_calls: Iterable[Mapping[str, Any]] | None) -> list[str]:
+def tool_names(tools_or_calls: Iterable[Mapping[str, Any]] | None) -> list[str]:
     return [entry["function"]["name"] for entry in tools_or_calls or ()]
 
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    """A tokenizer's chat template with the run's arguments, and what rendering small probes reveals about it."""
+    """A tokenizer's chat template with the run's arguments."""
 
     tokenizer: Tokenizer
     arguments: Mapping[str, Any]  # such as enable_thinking; a row's arguments override these
@@ -103,6 +92,12 @@ class ChatTemplate:
         messages = self.with_markers_as_text(messages)
         return self._apply(messages, conversation, arguments=arguments, as_prompt=as_prompt)
 
+    def probe(self, messages: Messages, as_prompt: bool, tools: list[dict[str, Any]] | None = None) -> str:
+        """Renders made-up messages, to see what the template does with them."""
+        arguments = {"tools": tools, **self.arguments}
+        arguments.pop(CONTINUES, None)
+        return self._apply(messages, Conversation(messages), arguments=arguments, as_prompt=as_prompt)
+
     def _warn_of_unread(self, messages: Messages, arguments: Mapping[str, Any]) -> None:
         """Warns of the arguments and the messages' keys that the template's source does not mention."""
         source = str(self.tokenizer.chat_template)
@@ -136,7 +131,7 @@ class ChatTemplate:
     def prompt(self, messages: Messages, conversation: Conversation) -> str:
         """Renders messages through the cue to reply, and refuses a template that leaves out a message or a tool."""
         text = self.render(messages, conversation, as_prompt=True)
-        _require_shown(text, messages, conversation.place, tool_names=_tool_names(conversation.tools))
+        require_shown(text, messages, conversation.place, tools=tool_names(conversation.tools))
         return text
 
     @cached_property
@@ -144,105 +139,6 @@ class ChatTemplate:
         """The ids of the tokenizer's added tokens, by their text. Tokens of mere space are left out."""
         added_tokens = self.tokenizer.added_tokens_decoder
         return {str(token): token_id for token_id, token in added_tokens.items() if str(token).strip()}
-
-    @cached_property
-    def after_reply(self) -> str:
-        """What the template writes after the last reply."""
-        probe = [message("user", "?"), message("assistant", STAND_IN)]
-        try:
-            _, found, after = self.render(probe, Conversation(probe), as_prompt=False).rpartition(STAND_IN)
-        except UserError:
-            return ""
-        return after if found else ""
-
-    @cached_property
-    def end_of_turn(self) -> str | None:
-        """The token that closes a reply, which need not be the EOS."""
-        closings = [marker for marker in self.markers if self.after_reply.lstrip().startswith(marker)]
-        return max(closings, key=len, default=None)
-
-    @cached_property
-    def _reply_cue(self) -> str:
-        """The first line of what the template writes to open a reply."""
-        probe = [message("user", STAND_IN)]
-        after_question = self.render(probe, Conversation(probe), as_prompt=True).rpartition(STAND_IN)[2]
-        after_turn = after_question.partition(self.end_of_turn or "\0")[2]
-        return after_turn.strip().partition("\n")[0]
-
-    def has_laid_out(self, text: str) -> bool:
-        """Whether someone has put this text through the template by hand."""
-        return bool(self.end_of_turn and self.end_of_turn in text and self._reply_cue and self._reply_cue in text)
-
-    def without_closing(self, text: str) -> tuple[str, str | None]:
-        """Splits a text that ends with a reply into the text through that reply, and the token that closed it."""
-        if self.end_of_turn and text.endswith(self.after_reply):
-            return text[: len(text) - len(self.after_reply.lstrip())], self.end_of_turn
-        # A call of a tool may be closed by another token than a reply is.
-        stripped = text.rstrip()
-        marker = max((marker for marker in self.markers if stripped.endswith(marker)), key=len, default=None)
-        if marker:
-            return stripped.removesuffix(marker), marker
-        return text, None
-
-    def _without_written_closing(self, reply: str) -> str:
-        """Removes a closing token from a reply, since some files end each answer with the token that templates add."""
-        for closing in (self.end_of_turn, self.tokenizer.eos_token):
-            if closing and reply.rstrip().endswith(closing):
-                return reply.rstrip().removesuffix(closing)
-        return reply
-
-    def answered(self, messages: Messages, conversation: Conversation, context: str | None = None) -> Answered:
-        """Renders a chat through its last message, the answer. `context` is its prompt, if that is rendered already."""
-        context = context or self.prompt(messages[:-1], conversation)
-        reply: Message = messages[-1] | {"content": self._without_written_closing(messages[-1]["content"])}
-        rendered = self.render([*messages[:-1], reply], conversation, as_prompt=False)
-        text, closing = self.without_closing(rendered)
-
-        content = self.with_markers_as_text(reply["content"].strip())
-        follows_context = text.startswith(context) and _squeezed(content) in _squeezed(text[len(context) :])
-        if not follows_context and not reply.get("tool_calls"):
-            # The template writes a finished reply unlike one that is being sampled; some drop its thinking, say.
-            _require_shown(text, [reply], conversation.place)
-            if open_tag := OPEN_TAG.search(context):  # the prompt has opened the thinking already
-                content = content.removeprefix(open_tag[0])
-            text = context + content.lstrip()
-
-        after_context = text[len(os.path.commonprefix([context, text])) :]
-        reasoning = message("assistant", reply.get("reasoning_content", ""))
-        called = _tool_names(reply.get("tool_calls"))
-        _require_shown(after_context, [reasoning], conversation.place, tool_names=called)
-        return Answered(text, context, self.markers.get(closing or ""))
-
-    def _after_end_of_turn(self, text: str) -> str:
-        """What follows the first closing token in the text, or the whole text if it has none."""
-        if self.end_of_turn and self.end_of_turn in text:
-            return text.partition(self.end_of_turn)[2]
-        return text
-
-    def reply_spans(self, messages: Messages, conversation: Conversation, prompt: str) -> list[tuple[int, int]]:
-        """Where each reply that is to be learned stands in the rendered `prompt`, through its closing token.
-
-        Templates rewrite earlier replies, so their text cannot be searched for. What stands between them can.
-        """
-        replies = [turn for turn in messages if turn["role"] == "assistant"]
-        outline = [message("assistant", STAND_IN) if turn["role"] == "assistant" else turn for turn in messages]
-        rendered_outline = self.render(outline, replace(conversation, answers=()), as_prompt=True)
-        opening, *after_replies = rendered_outline.split(STAND_IN)
-        start = len(opening) if prompt.startswith(opening) else -1
-        spans = []
-        for reply, after_reply in zip(replies, after_replies, strict=False):
-            between = self._after_end_of_turn(after_reply)
-            end = prompt.find(between, start)
-            if start < 0 or end < 0:
-                break
-            spans.append((start, end) if reply.get("weight", 1) else (start, start))
-            start = end + len(between)
-        if len(spans) != len(replies) or start != len(prompt):
-            raise UserError(
-                f"{conversation.place}: the assistant's earlier turns cannot be told from the rest under this chat "
-                "template. Train the last turn alone, with --loss_on answer or with pairs that differ only there."
-            )
-        return spans
 
 
 def _find_shown(squeezed: str, wanted: str, start: int) -> int | None:
@@ -258,15 +154,19 @@ def _find_shown(squeezed: str, wanted: str, start: int) -> int | None:
     return None
 
 
-def _require_shown(text: str, messages: Messages, place: str, *, tool_names: Sequence[str] = ()) -> None:
+def is_shown(text: str, wanted: str) -> bool:
+    return _find_shown(_squeezed(text), wanted, 0) is not None
+
+
+def require_shown(text: str, messages: Messages, place: str, *, tools: Sequence[str] = ()) -> None:
     """Refuses a rendered text that lacks a message, a call or a tool, since many templates skip those silently."""
-    required = [(f"the tool {name}", name) for name in tool_names]
+    required = [(f"the tool {name}", name) for name in tools]
     for turn in messages:
         content = turn["content"]
         if turn["role"] == "assistant":
             content = content.rpartition("</think>")[2]  # templates may drop the thinking
         required.append((f"the {turn['role']} message {content!r:.40}", content))
-        required += [(f"the call of {name}", name) for name in _tool_names(turn.get("tool_calls"))]
+        required += [(f"the call of {name}", name) for name in tool_names(turn.get("tool_calls"))]
 
     squeezed = _squeezed(text)
     position = 0

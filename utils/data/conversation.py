@@ -109,6 +109,13 @@ def dialogue_messages(text: str) -> Messages:
     return turns if turns[-1]["content"] else turns[:-1]
 
 
+def as_messages(prompt: str | Messages) -> Messages:
+    """A prompt as a chat model reads it. A text is the user's message, unless it is a dialogue."""
+    if not isinstance(prompt, str):
+        return prompt
+    return dialogue_messages(prompt) if is_dialogue(prompt) else [message("user", prompt)]
+
+
 def without_nulls(value: Any) -> Any:
     """Drops the keys whose value is None, since Parquet gives every mapping in a column the keys of all."""
     if isinstance(value, dict):

@@ -9,17 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from dschat.utils import log
-from dschat.utils.data.chat_template import Answered, ChatTemplate
+from dschat.utils.data.chat_template import ChatTemplate
 from dschat.utils.data.conversation import (
     REPLY_CUE,
     Conversation,
     Messages,
+    as_messages,
     dialogue_messages,
     has_content,
     is_dialogue,
     message,
 )
 from dschat.utils.data.layout import template_columns, text_of
+from dschat.utils.data.turns import Answered, Turns
 from dschat.utils.errors import UserError, brief
 from dschat.utils.flags.shared import DataFlags
 from dschat.utils.model.files.saved_template import ESCAPES, PLACEHOLDER
@@ -62,6 +64,7 @@ class Format:
     tools: list[dict[str, Any]] | None = None  # this run's tools, which replace a row's and are never saved
     day: date | None = None  # the date that a chat template prints as today's
     splits_special_tokens: bool = False
+    awaits_observation: bool = False  # an environment will add to each prompt, which may be empty until then
 
     @staticmethod
     def saved(record: Mapping[str, Any], tokenizer: Tokenizer) -> "Format":
@@ -121,7 +124,7 @@ class Format:
             "template_in_chats": self.template_in_chats and bool(has_chats),
         }
         if self._has_chat_template:  # the chat template that is saved with the model is built from these two
-            record["reply_closing"] = self.template.after_reply.lstrip() if self.template.end_of_turn else ""
+            record["reply_closing"] = self.turns.after_last_reply
             record["reads_only_parts"] = self.template.reads_only_parts
         record["stop_ids"] = list(self.all_stop_ids if has_chats else self.stop_ids)
         return record
@@ -135,12 +138,16 @@ class Format:
             splits_special_tokens=self.splits_special_tokens,
         )
 
+    @cached_property
+    def turns(self) -> Turns:
+        return Turns(self.template)
+
     @property
     def all_stop_ids(self) -> tuple[int, ...]:
-        """The model's stop ids and the token that its chat template closes a reply with, each once."""
+        """The model's stop ids and the tokens that its chat template ends a turn with, each once."""
         ids = list(self.stop_ids)
-        if self.tokenizer is not None and self.template.end_of_turn:
-            ids.append(self.tokenizer.convert_tokens_to_ids(self.template.end_of_turn))
+        if self._has_chat_template:
+            ids += [self.template.markers[token] for token in self.turns.stop_tokens]
         return tuple(dict.fromkeys(ids))
 
     def _question(self, text: str, conversation: Conversation, template: str | None, *, is_last: bool = True) -> str:
@@ -174,10 +181,10 @@ class Format:
         prompt = conversation.prompt
         if not isinstance(prompt, str) or self.prompt_format != "chat":
             return conversation
-        if self.tokenizer is not None and self.template.has_laid_out(prompt):
+        if self._has_chat_template and self.turns.has_laid_out(prompt):
             log.say_once("Some text rows have been through the chat template already, so they are read as they are.")
             return conversation
-        prompt_messages = dialogue_messages(prompt) if is_dialogue(prompt) else [message("user", prompt)]
+        prompt_messages = as_messages(prompt)
 
         def as_chat(answer: str | None) -> Messages | None:
             if not answer:
@@ -207,6 +214,12 @@ class Format:
             messages.insert(0, message("system", system))
         return messages
 
+    def has_prompt(self, conversation: Conversation) -> bool:
+        """Whether the row asks anything, beside any system prompt that is added to it."""
+        prompt = as_messages(conversation.prompt)
+        laid_out = self.messages(prompt, conversation)
+        return any(has_content(turn) for turn in laid_out[len(laid_out) - len(prompt) :])
+
     def render(self, conversation: Conversation, answers: int) -> Example:
         """Makes the text of a conversation, with as many answers as the step needs."""
         asked = conversation
@@ -235,9 +248,8 @@ class Format:
     def _render_chat(self, conversation: Conversation) -> tuple[str | None, list[Answered | None]]:
         """Returns the prompt and each answered text. The prompt is None if the row's messages are all empty."""
         assert isinstance(conversation.prompt, list)
-        prompt_messages = self.messages(conversation.prompt, conversation)
-        added = len(prompt_messages) - len(conversation.prompt)  # the system prompt
-        if not any(has_content(turn) for turn in prompt_messages[added:]):
+        prompt_messages = self.messages(conversation.prompt or [message("user", "")], conversation)
+        if not self.has_prompt(conversation) and not self.awaits_observation:
             return None, []
         if self.tools:
             conversation = replace(conversation, tools=self.tools)
@@ -249,7 +261,7 @@ class Format:
                 return None
             messages = self.messages(chat, conversation)
             context = opening if messages[:-1] == prompt_messages else None
-            answer = self.template.answered(messages, conversation, context)
+            answer = self.turns.answered(messages, conversation, context)
             is_prefilled = answer.context == opening and answer.text.startswith(prompt)
             return replace(answer, context=prompt) if is_prefilled else answer
 
@@ -274,7 +286,7 @@ class Format:
         if not conversation.is_verbatim:
             question = self._question(question, conversation, self.prompt_template)
         if not question:
-            return None, []
+            return "" if self.awaits_observation else None, []
         system = self._system(conversation)
         prompt = self._with_system(system, question, question)
         if conversation.is_document:

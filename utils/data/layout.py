@@ -218,11 +218,20 @@ class Layout:
     The layout is decided from all the rows, and alike for every step. `answers` is how many answers the step needs.
     """
 
-    def __init__(self, name: str, rows: Iterable[Row], flags: DataFlags, template: str | None, answers: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        rows: Iterable[Row],
+        flags: DataFlags,
+        template: str | None,
+        answers: int,
+        may_lack_prompt: bool = False,
+    ) -> None:
         self.name = name
         self.flags = flags
         self.template = template
         self.needed = answers
+        self.may_lack_prompt = may_lack_prompt  # where an environment gives the task
         self.columns = ColumnSurvey(
             name,
             (_flattened(row) for row in rows),
@@ -324,7 +333,7 @@ class Layout:
         # A pair of whole texts holds its prompt. With another text beside the pair, that text might be the prompt.
         is_bare_pair = self.rejected and not any(columns.holds(column, "text") for column in self.unused())
         answers_hold_prompt = is_bare_pair or columns.holds(self.chosen, "messages", "dialogue")
-        if self.needs_prompt and not self.prompt and not answers_hold_prompt:
+        if self.needs_prompt and not self.prompt and not answers_hold_prompt and not self.may_lack_prompt:
             raise self._missing("prompt", "prompt")
         if self.needed == 2 and not self.rejected:
             raise self._missing("rejected", "rejected answer, so the data has no pairs")
@@ -360,6 +369,8 @@ class Layout:
             return f"template {self.template!r}"
         main_column = self.chat if self.chat and not self.chosen else self.prompt
         origins = [column for column in (main_column, *self.context) if column]
+        if self.may_lack_prompt:
+            origins.append("the environment")
         if self.columns.holds(self.chosen, "messages") or not origins:
             origins.append(f"what {self.chosen} has before its answer")
         return " + ".join(origins)

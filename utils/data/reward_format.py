@@ -78,7 +78,7 @@ class RewardFormat:
             if not self._has_value_head:  # other trainers give a classifier the whole chat, as its template ends it
                 text = format.template.render(chat, conversation, as_prompt=False)
                 return self.reader.up_to_its_score(encode(tokenizer, text, add_special_tokens=False))
-            answered = format.template.answered(chat, conversation)
+            answered = format.turns.answered(chat, conversation)
         else:
             if conversation.is_verbatim:
                 answer = conversation.prompt + answer

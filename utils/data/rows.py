@@ -36,6 +36,7 @@ class Part:
     key: str
     rows: np.ndarray
     prompts: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # a hash for each row of the table
+    origin: str = ""  # a hash of the table's rows as their source has them, before any format
     max_tokens: int = UNCUT  # a longer row is dropped
     keeps_bare_prompts: bool = False  # DeepSpeed-Chat trains on rows that have lost all of their answer
 
@@ -96,6 +97,11 @@ class Rows:
         """A hash of which rows these are, and of the texts and settings that made them."""
         return xxhash.xxh3_128_hexdigest(b"".join(part.key.encode() + part.rows.tobytes() for part in self.parts))
 
+    @property
+    def origin(self) -> str:
+        """A hash of which prompts these are, which the tools that are shown with them do not change."""
+        return xxhash.xxh3_128_hexdigest(b"".join(part.origin.encode() + part.rows.tobytes() for part in self.parts))
+
 
 def _prompt_hash(example: Example, seed: int) -> int:
     """Hashes the prompt as its row has it, so that every step and every model holds out the same rows."""
@@ -151,7 +157,9 @@ def _tokenized(examples: Examples, encoder: RowEncoder, flags: DataFlags) -> Par
 
     key = content_key(encoder.identity(), texts())
     table = cached(flags.cache_folder, f"{key}-{structure.hexdigest()}", batches)
-    return Part(table, key, rows=np.arange(len(table)), prompts=np.array(prompts, np.uint64))
+    return Part(
+        table, key, rows=np.arange(len(table)), prompts=np.array(prompts, np.uint64), origin=structure.hexdigest()
+    )
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """From a --data_path value to its training and evaluation examples."""
 
+import itertools
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -18,13 +19,15 @@ from dschat.utils.data.named import LOCAL_JSON, NAMED_SETS, NamedSet, named_set
 from dschat.utils.data.table_rows import data_sheets, excel_rows
 from dschat.utils.data.text_lines import PlacedRows, Row, kind_of
 from dschat.utils.errors import UserError, brief
-from dschat.utils.flags.shared import DataFlags
+from dschat.utils.flags.shared import EMPTY_ROWS, DataFlags
 from dschat.utils.job import watchdog
 from dschat.utils.user_code import load_from_file
 
 # A table and a set of examples are functions that start a new pass, so that they can be read several times.
 Table = Callable[[], PlacedRows]
 Examples = Callable[[], Iterator[tuple[str, Example]]]  # each example comes with its place
+EMPTY_TRAINING_ROWS = 4096
+EMPTY_EVAL_ROWS = 500
 CHECKOUT = Path(__file__).resolve().parents[2]
 WITH_SPLIT = re.compile(r"(.+)@([\w. -]+)")  # NAME@SPLIT
 USER_CLASS = re.compile(r"(.+?\.py):(\w*)(?::(.*))?")  # file.py:Class[:PATH]
@@ -167,6 +170,8 @@ class SourceReader:
 
     def open(self, name: str) -> Source:
         """Finds the splits of a --data_path value. Their rows are read only when their examples are asked for."""
+        if name == EMPTY_ROWS:
+            return Source(partial(self._empty_rows, EMPTY_TRAINING_ROWS), partial(self._empty_rows, EMPTY_EVAL_ROWS))
         if match := USER_CLASS.fullmatch(name):
             file, class_name, path = match.groups()
             return self._from_class(load_from_file(file, class_name, "--data_path"), path or "", name)
@@ -189,6 +194,10 @@ class SourceReader:
         eval_examples = partial(read, tables[held_out]) if held_out else None
         return Source(partial(read, tables[train]), eval_examples)
 
+    def _empty_rows(self, count: int) -> Iterator[tuple[str, Example]]:
+        """For an environment that needs no data, since its `reset` makes up each task."""
+        return itertools.repeat(("An empty row", self.format.render(Conversation(""), self.answers)), count)
+
     def _tables(self, name: str, named: NamedSet | None) -> dict[str, list[Table]]:
         known = known_names(self.flags, self.template)
         find = partial(find_tables, encoding=self.flags.data_encoding, known=known)
@@ -205,7 +214,9 @@ class SourceReader:
         if not name:
             return None
         rows = _rows_with_heartbeat(table)
-        layout = Layout(name, rows, self.flags, template=self.template, answers=self.answers)
+        layout = Layout(
+            name, rows, self.flags, self.template, answers=self.answers, may_lack_prompt=self.format.awaits_observation
+        )
         log.say_once(f"Columns of {name}: {layout.describe()}")
         return layout
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from dschat.utils.data.chat_template import Answered
 from dschat.utils.data.conversation import REPLY_CUE, Conversation, Messages, is_dialogue
 from dschat.utils.data.format import Example, Format
 from dschat.utils.data.purposes import Purpose
+from dschat.utils.data.turns import Answered
 from dschat.utils.errors import UserError
 from dschat.utils.model.files.tokenizer import (
     BREAK,
@@ -116,7 +116,7 @@ def _reply_spans(example: Example, answer_index: int, context: str) -> list[tupl
             return []
         template = example.format.template
         opening = context.removesuffix(template.with_markers_as_text(conversation.prefill))
-        return template.reply_spans(earlier, conversation, opening)
+        return example.format.turns.reply_spans(earlier, conversation, opening)
     if is_dialogue(str(conversation.prompt)):
         return [match.span(1) for match in DIALOGUE_REPLY.finditer(context)]
     return []
@@ -272,6 +272,8 @@ class RowEncoder:
 
     def _encode(self, example: Example, tokens: TokensByText) -> Encoded:
         is_chat = example.is_chat
+        if example.prompt == "" and example.format and example.format.awaits_observation:
+            return self._encode_prompt(example, [])
         if not example.prompt or not tokens[example.prompt, is_chat]:
             return Encoded(notes=Note.EMPTY_PROMPT)
         if not self.purpose.answers:

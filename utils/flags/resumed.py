@@ -10,6 +10,7 @@ from dschat.utils.migrations import stored_flags
 
 MANIFEST = "checkpoint.json"
 FINISHED = "finished.json"
+EVAL_STATE = "eval-state/progress.json"  # what `dschat eval` resumes from
 # A resumed run takes none of these over.
 NOT_KEPT = (
     # These belong to one start.
@@ -43,10 +44,10 @@ def _checkpoints_newest_first(folder: Path) -> list[Path]:
     return sorted(steps, key=lambda path: steps[path], reverse=True)
 
 
-def _newest_manifest(folder: Path) -> dict[str, Any]:
+def newest_manifest(folder: Path, command: str) -> dict[str, Any]:
     """Returns the newest intact manifest that has flags: a checkpoint's, or else the finished run's."""
     files = [checkpoint / MANIFEST for checkpoint in _checkpoints_newest_first(folder)]
-    files.append(folder / FINISHED)
+    files = [folder / EVAL_STATE] if command == "eval" else [*files, folder / FINISHED]
     for file in files:
         with suppress(OSError, ValueError, AttributeError):  # Resuming says later what is damaged.
             manifest = json.loads(file.read_bytes())
@@ -63,8 +64,8 @@ def _is_kept(name: str, value: Any) -> bool:
 
 def kept_flags(folder: Path, command: str) -> dict[str, Any]:
     """Returns the flags that a resumed run keeps. There are none if this folder holds no run of that command."""
-    manifest = _newest_manifest(folder)
+    manifest = newest_manifest(folder, command)
     if manifest.get("identity", {}).get("command") != command:
         return {}
-    flags = stored_flags(manifest)
+    flags = manifest["flags"] if command == "eval" else stored_flags(manifest)
     return {name: value for name, value in flags.items() if _is_kept(name, value)}

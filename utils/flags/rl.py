@@ -1,7 +1,7 @@
 """The flags that every recipe for reinforcement learning has. A recipe adds those of its algorithm."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, ClassVar, Literal
 
@@ -9,6 +9,7 @@ from dschat.utils.configs import STOCK_SCOPE
 from dschat.utils.errors import UserError
 from dschat.utils.flags.parser import Topic, flag
 from dschat.utils.flags.shared import (
+    EMPTY_ROWS,
     LARGEST_BATCH,
     LORA_RATE_HELP,
     RATE_HELP,
@@ -59,7 +60,7 @@ class RLConfig(RunConfig):
     _rewards = Topic.REWARDS
     reward_label: str | None = flag(None, "Name or index of the classifier's label to score. Default: the last.")
     reward_function: tuple[str, ...] = flag(
-        (), "One or more of file.py:name, in place of the reward model or added to it.", repeats=True
+        (), "One or more of file.py:name or module:name, in place of the reward model or added to it.", repeats=True
     )
     reward_weights: tuple[float, ...] = flag((), "A weight for each reward function. Default: 1 for each.")
     reward_timeout: float = flag(600.0, "Seconds that one call of a reward function may take.", above=0)
@@ -67,7 +68,10 @@ class RLConfig(RunConfig):
         0, "Times to call a reward function again, after a pause, if it raises or takes too long.", at_least=0
     )
     reward_workers: int = flag(
-        0, "Processes for each rank that call reward functions; 0 for a thread of the rank.", at_least=0
+        None,
+        "Processes for each rank that call reward functions; 0 for a thread. Default: 1, or 0 with --environment.",
+        at_least=0,
+        follows=("environment",),
     )
     clip_reward_value: float | None = flag(
         None, "Clip scores to this size. Default: a reward model's part alone, at 5 from its usual scores.", above=0
@@ -83,6 +87,12 @@ class RLConfig(RunConfig):
         None, f"Seconds for a tool's call. Default: {TOOL_TIMEOUT_S:g}, or --reward_timeout if less.", above=0
     )
     tool_workers: int = flag(8, "Most processes for each rank that run --tools; 0 for threads.", at_least=0)
+    episode_threads: int = flag(
+        64, "Most episodes for each rank that reset, call a tool or score at once.", at_least=1, at_most=4096
+    )
+    response_template: str | None = flag(
+        None, "A file of JSON that tells transformers how to read the actor's turns. Default: one that reads them."
+    )
 
     _sampling = Topic.SAMPLING
     samples_per_prompt: int = flag(1, "Answers to each prompt.", at_least=1, fixed=True)
@@ -179,6 +189,8 @@ class RLConfig(RunConfig):
     align_overflow: bool = flag(False, "actor and critic always skip an update together.", no_effect=True)
 
     def __post_init__(self) -> None:
+        if self.environment and not self.data_path and not self.eval_data_path:
+            self.assume(data_path=(EMPTY_ROWS,))
         super().__post_init__()
         functions = [self.reward_function] if isinstance(self.reward_function, str) else self.reward_function or ()
         object.__setattr__(self, "reward_function", tuple(dict.fromkeys(functions)))
@@ -217,6 +229,8 @@ class RLConfig(RunConfig):
             )
 
     def _check_training(self) -> None:
+        if self.data_path == (EMPTY_ROWS,) and self.lists("max_steps") and not (self.max_steps or self.is_planning):
+            raise UserError("With --environment and no --data_path, nothing says how long to train. Add --max_steps.")
         if self.target_kl and not self.kl_ctl:
             raise UserError("--target_kl scales --kl_ctl, which must therefore start above 0.")
         if self.keep_best and not self.eval_steps:
@@ -236,6 +250,16 @@ class RLConfig(RunConfig):
         yield "max_prompt_seq_len", 256  # for a plan, which reads no data
         yield "max_answer_seq_len", self.answer_tokens[0]
         yield "num_warmup_steps", 100
+        yield "reward_workers", 0 if self.environment else 1  # a worker could not see the environments
+
+    @classmethod
+    def resumed_values(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """With another --samples_per_prompt, a training batch keeps its number of prompts."""
+        kept = super().resumed_values(values)
+        if "samples_per_prompt" in kept and values.get("samples_per_prompt", 0) > 0:
+            sequences = kept["per_device_training_batch_size"] * values["samples_per_prompt"]
+            kept["per_device_training_batch_size"] = max(1, sequences // kept["samples_per_prompt"])
+        return kept
 
     @classmethod
     def default_in_words(cls, name: str) -> str:

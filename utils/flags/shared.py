@@ -24,6 +24,7 @@ DEFAULT_SCORE_CLIP = 5.0  # how far a reward model's score may lie from its usua
 MOSTLY_FLAT = 0.9  # the share of flat groups from which a run and its report warn
 LARGEST_BATCH = 2**20
 ORIGINAL_DATA = "Dahoas/rm-static"
+EMPTY_ROWS = "<environment>"  # the --data_path of a run whose environment needs no data
 ORIGINAL_SPLIT = "2,4,4"
 ORIGINAL_LORA_RATE = 5e-4  # for adapters that start as DeepSpeed-Chat's do
 # What a run's lengths are measured from.

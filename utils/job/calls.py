@@ -3,14 +3,17 @@
 import asyncio
 import inspect
 import json
+import math
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 from dschat.utils.errors import brief
 
 Logged = tuple[str, str, Any]  # a recorder's name, and the key and the value that it was given
+MOST_CHARACTERS_SHOWN = 200
+MOST_CHARACTERS_RAISED = 10_000
 _starting_a_loop = threading.Lock()
 
 
@@ -42,19 +45,66 @@ class Signature(NamedTuple):
         return {name: offered[name] for name in self.names if name in offered}
 
 
-def without_arrays(result: Any) -> Any:
-    """Turns the arrays, tensors and tuples in a result into plain lists and numbers."""
-    if isinstance(result, dict):
-        return {key: without_arrays(value) for key, value in result.items()}
-    if isinstance(result, list | tuple):
-        return list(map(without_arrays, result))
-    return result.tolist() if hasattr(result, "tolist") else result
+class Unsendable(NamedTuple):
+    """Stands for an object of the user's own type, which the rank could not unpickle."""
+
+    text: str
+    is_callable: bool
+
+    def __repr__(self) -> str:
+        return self.text
 
 
-def as_text(most_characters: int, result: Any) -> str:
-    is_json = isinstance(result, dict | list)
-    text = json.dumps(without_arrays(result), ensure_ascii=False, default=str) if is_json else str(result)
-    return text[:most_characters]
+def as_plain(result: Any) -> Any:
+    """A reward function's result as plain lists, dicts and numbers. A number too large for a float is infinite."""
+    if isinstance(result, Mapping):
+        return {str(key): as_plain(value) for key, value in result.items()}
+    if isinstance(result, list | tuple | Iterator):
+        return [as_plain(value) for value in result]
+    if hasattr(result, "tolist"):
+        return as_plain(result.tolist())
+    if result is None or type(result) in (bool, float):
+        return result
+    if isinstance(result, str):
+        return str(result)
+    if not hasattr(result, "__float__"):
+        return Unsendable(repr(result)[:MOST_CHARACTERS_SHOWN], callable(result))
+    try:
+        number = float(result)
+    except OverflowError:
+        return math.inf if result > 0 else -math.inf
+    return result if type(result) is int else number
+
+
+def _builtin(value: Any) -> Any:
+    """A tool's result in built-in types alone. Tuples stay, since rewards look for a database's rows as those."""
+    if isinstance(value, dict):
+        return {_builtin(key): _builtin(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_builtin(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return _builtin(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def as_tool_result(most_characters: int, result: Any) -> tuple[str, Any]:
+    """The text that the actor reads, and the content that TRL's reward functions get: a list as it is, or else text."""
+    if not isinstance(result, dict | list):
+        text = str(result)[:most_characters]
+        return text, text
+    value = _builtin(result)
+    if value and all(is_text_part(part) for part in value):
+        text = "".join(part["text"] for part in value)
+    else:
+        text = json.dumps(value, ensure_ascii=False, skipkeys=True)
+    if len(text) > most_characters:
+        return text[:most_characters], None
+    return text, value if isinstance(value, list) else str(result)
 
 
 class Call(NamedTuple):
@@ -64,7 +114,8 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
     # The function may also take `log_metric` or `log_extra`. Its calls of those come back as notes.
     recorders: Sequence[str] = ()
-    finish: Callable[[Any], Any] = without_arrays  # This converts the result before it travels.
+    finish: Callable[[Any], Any] = as_plain  # This converts the result before it travels.
+    seed: int | None = None  # for the global generators of a worker, which the run's own seeding does not reach
 
 
 class Returned(NamedTuple):
@@ -73,13 +124,16 @@ class Returned(NamedTuple):
     result: Any = None
     problem: str = ""  # what went wrong, as the end of a sentence about the function
     notes: Sequence[Logged] = ()
+    raised: str | None = None  # the text of the exception, if that is the problem
 
 
 def _failed(error: BaseException) -> Returned:
     if isinstance(error, SystemExit):
         code = "" if error.code is None else repr(error.code)
         return Returned(problem=f"called exit({code})")
-    return Returned(problem=f"raised {type(error).__name__}: {brief(error)}")
+    return Returned(
+        problem=f"raised {type(error).__name__}: {brief(error)}", raised=str(error)[:MOST_CHARACTERS_RAISED]
+    )
 
 
 def _begin(function: Callable[..., Any], call: Call) -> Returned | Awaitable[Returned]:
@@ -87,7 +141,7 @@ def _begin(function: Callable[..., Any], call: Call) -> Returned | Awaitable[Ret
     notes: list[Logged] = []
 
     def record(recorder: str, key: str, value: Any) -> None:
-        notes.append((recorder, str(key), without_arrays(value)))
+        notes.append((recorder, str(key), as_plain(value)))
 
     async def awaited(result: Awaitable[Any]) -> Returned:
         try:
@@ -129,7 +183,7 @@ def _await_all(awaitables: Sequence[Awaitable[Returned]]) -> list[Returned]:
     return asyncio.run_coroutine_threadsafe(together(), loop).result()
 
 
-def make_calls(functions: Sequence[Callable[..., Any]], calls: Sequence[Call]) -> list[Returned]:
+def make_calls(functions: Sequence[Callable[..., Any]], calls: Iterable[Call]) -> list[Returned]:
     """Ordinary functions run in turn, and then all coroutines together."""
     outcomes = [_begin(functions[call.function], call) for call in calls]
     pending = [outcome for outcome in outcomes if not isinstance(outcome, Returned)]

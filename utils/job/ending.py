@@ -20,7 +20,7 @@ _open_calls: set[Future[Any]] = set()
 
 def report_to(file: str | None) -> None:
     global _file
-    _file = file
+    _file = file and os.path.abspath(file)
 
 
 def report(ending: Ending, message: str = "") -> None:

@@ -1,8 +1,10 @@
-"""Small processes beside a rank. They import no other package, so they start at once and take little memory."""
+"""Small processes beside a rank. They start with no other package, so they start at once and take little memory."""
 
-import faulthandler
+import ctypes
 import json
 import os
+import random
+import resource
 import select
 import signal
 import subprocess
@@ -15,18 +17,20 @@ from typing import Any
 from dschat.utils.errors import ERROR_PREFIX, UserError
 from dschat.utils.job import ending
 from dschat.utils.job.calls import Signature, make_calls
-from dschat.utils.user_code import load_all
+from dschat.utils.user_code import UserCode
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 TICK_S = 0.25
 MARGIN_S = 5.0
 STDIN = 0
+PR_SET_CHILD_SUBREAPER = 36  # With this, an orphan below a process becomes its child.
 
 
 def start(helper: Callable[..., None], *arguments: Any, **options: Any) -> subprocess.Popen[bytes]:
     """Runs a function of this module in a new process. `options` go to `Popen`.
 
-    `multiprocessing` would import the recipe's main.py again, and torch with it.
+    `multiprocessing` would import the recipe's main.py again, and torch with it. Under -P, no file in the current
+    folder can hide a library.
     """
     code = (
         "import json, sys; sys.path[:], arguments = json.loads(sys.argv[1]); "
@@ -34,31 +38,84 @@ def start(helper: Callable[..., None], *arguments: Any, **options: Any) -> subpr
     )
     search_path = [str(entry) for entry in sys.path]
     payload = json.dumps([search_path, arguments])
-    return subprocess.Popen([sys.executable, "-c", code, payload], **options)
+    return subprocess.Popen([sys.executable, "-P", "-c", code, payload], **options)
 
 
-def serve_calls(descriptor: int, names: list[str], flag: str) -> None:
-    """Runs a worker, which answers its rank's calls over a pipe and ends when the rank does."""
-    # A job queue sends SIGTERM to every process, when the rank has yet to save.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    os.set_inheritable(descriptor, False)
-    with Connection(descriptor) as rank, open(os.devnull, "w") as nowhere, suppress(EOFError, OSError):
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
+
+
+def _serve_calls(descriptor: int) -> None:
+    """Answers a rank's calls over a pipe. The first message is the code to load."""
+    with Connection(descriptor) as rank, suppress(EOFError, OSError):
+        code: UserCode = rank.recv()
         try:
-            functions = load_all(names, flag)
+            functions = code.load()
         except UserError as error:
             return rank.send((None, str(error)))
         rank.send(([Signature.of(function) for function in functions], ""))
         while True:
-            calls, seconds = rank.recv()
-            # This timer ends a call that hangs after the rank has been killed.
-            faulthandler.dump_traceback_later(seconds + MARGIN_S, exit=True, file=nowhere)
+            calls = rank.recv()
+            if calls[0].seed is not None:
+                _seed(calls[0].seed)
             returned = make_calls(functions, calls)
-            faulthandler.cancel_dump_traceback_later()
-            try:
-                rank.send((returned, ""))
-            except Exception:
-                rank.send((None, f"returned {returned[0].result!r:.60}, which is not a list of numbers"))
+            sys.stdout.flush()
+            rank.send((returned, ""))
+
+
+def _wait_for_worker(worker: int, rank: int) -> int | None:
+    """Gives the worker's exit status, or None as soon as the rank has gone or has written to our input."""
+    while os.getppid() == rank and not select.select([STDIN], [], [], TICK_S)[0]:
+        ended, status = os.waitpid(-1, os.WNOHANG)
+        while ended not in (0, worker):  # an orphan that has come to this process
+            ended, status = os.waitpid(-1, os.WNOHANG)
+        if ended:
+            return os.waitstatus_to_exitcode(status)
+    return None
+
+
+def _kill_descendants(worker: int) -> None:
+    with suppress(OSError):
+        os.killpg(worker, signal.SIGKILL)
+    import psutil
+
+    # The children of each process that is killed come to this one, so the loop also finds those that are new.
+    while children := psutil.Process().children():
+        for child in children:
+            with suppress(OSError):
+                os.kill(child.pid, signal.SIGKILL)
+                os.waitpid(child.pid, 0)
+
+
+def keep_worker(descriptor: int, rank: int) -> None:
+    """Runs a worker as its child, and kills that with all that it has started when the rank ends, however it ends.
+
+    The worker could not do that itself, since a call may hold Python's global lock for ever.
+    """
+    # A job queue sends SIGTERM to every process, when the rank has yet to save.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    os.set_inheritable(descriptor, False)
+    worker = os.fork()
+    if not worker:
+        os.setpgid(0, 0)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), STDIN)
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        return _serve_calls(descriptor)
+    os.close(descriptor)
+    status = _wait_for_worker(worker, rank)
+    _kill_descendants(worker)
+    if status and status < 0:  # The rank then sees the signal that has ended the worker.
+        with suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.kill(os.getpid(), -status)
+    os._exit(status or 0)
 
 
 def _without_signals(received: bytes) -> bytes:

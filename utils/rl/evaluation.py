@@ -1,79 +1,87 @@
-"""Reward, pass@k and KL on prompts that a run does not train on."""
+"""Answering and scoring held-out prompts. `dschat eval` and a run's own evaluations both go this way."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
-from statistics import fmean
+import json
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
+import xxhash
 
+from dschat.utils import log
 from dschat.utils.data.rows import Rows
+from dschat.utils.flags.rl import RLConfig
+from dschat.utils.job import ranks
+from dschat.utils.job.seeding import seeded
+from dschat.utils.rl.figures import Figures, describe, figures_of
+from dschat.utils.rl.inputs import EvalInputs
 from dschat.utils.rl.models import Models
+from dschat.utils.rl.reporting.health import Health
 from dschat.utils.rl.reporting.logs import answer_row
-from dschat.utils.rl.reporting.metrics import scorer_metrics
+from dschat.utils.rl.reporting.outcomes import Outcome
 from dschat.utils.rl.rollouts import roll_out
-from dschat.utils.rl.samples import Experience, Sample, answer_lengths, by_prompt, scores_of
+from dschat.utils.rl.samples import Experience, Sample
+from dschat.utils.runtime.identity import code_digests
 
 FIRST_INDEX = 2**40  # so that held-out prompts have draws of their own, which are the same at every evaluation
+# Two evaluations of the same rows can be compared if they agree in these flags, and in the code that those name.
+SETTINGS = (
+    "seed",
+    "eval_samples",
+    "max_answer_seq_len",
+    "temperature",
+    "top_k",
+    "top_p",
+    "greedy",
+    "stop_strings",
+    "max_turns",
+    "reward_weights",
+    "reward_label",
+)
 
 ScoreSamples = Callable[[Sequence[Sample]], list[Experience]]  # a recipe's way from samples to rewards
 
 
-def answer_held_out(
-    models: Models, score: ScoreSamples, prompts: Rows, rows: range, group_size: int
-) -> list[Experience]:
-    """Scored answers to these `rows` of the prompts."""
-    numbered = [(FIRST_INDEX + row, prompts[row]) for row in rows]
-    samples = score(roll_out(models, numbered, group_size))
-    has_kl = models.reference or models.teacher
-    return models.with_old_policy(samples, samples if has_kl else ())
+class Evaluation:
+    """The first --eval_prompts of some held-out prompts, and how they are answered and reported."""
+
+    def __init__(self, config: RLConfig, prompts: Rows, health: Health) -> None:
+        self._config = config
+        self._health = health
+        self._prompts = prompts
+        self.count = min(len(prompts), config.eval_prompts or len(prompts))
+        functions = [value.rpartition(":")[2] for value in (*config.reward_function, config.environment or "")]
+        code = code_digests(config.values())
+        settings = [prompts.digest, self.count, functions, code, *(getattr(config, name) for name in SETTINGS)]
+        self.basis = xxhash.xxh3_64_hexdigest(json.dumps(settings).encode())  # equal where figures can be compared
+
+    def rounds(self, models: Models, score: ScoreSamples, first_row: int = 0) -> Iterator[list[Experience]]:
+        """Yields the scored answers as they come. The global generators are seeded for each round alone."""
+        config = self._config
+        stride = EvalInputs.prompts_at_once(config) * ranks.count()
+        for first in range(first_row, self.count, stride):
+            rows = range(first, min(self.count, first + stride))
+            numbered = [(FIRST_INDEX + row, self._prompts[row]) for row in rows]
+            with seeded(config.seed, FIRST_INDEX + first, ranks.rank()):
+                samples = score(roll_out(models, numbered, config.eval_samples))
+                has_kl = models.reference or models.teacher
+                samples = models.with_old_policy(samples, samples if has_kl else ())
+            yield samples
+
+    def report(self, outcomes: Sequence[Outcome], heading: str = "") -> Figures:
+        """Logs the figures, and warns of anything that would make them misleading."""
+        found = figures_of(outcomes)
+        if heading:
+            kl = "" if found["kl"] is None else f", KL {found['kl']:.3f}"
+            log.say(f"{heading}: reward {found['reward']:.4f}{kl}")
+        log.say(describe(found, outcomes))
+        self._health.check_evaluation(outcomes)
+        return found
 
 
-def pass_at(k: int, answers: int, passes: int) -> float:
-    """The chance that k of these answers, drawn without replacement, hold one that passes. This has no bias."""
-    return 1 - math.comb(answers - passes, k) / math.comb(answers, k)
-
-
-def _estimate(name: str, by_prompt: Iterable[float]) -> dict[str, float | None]:
-    """A mean with its standard error. That is over prompts, since the answers to one prompt are not independent."""
-    values = np.array(list(by_prompt) or [math.nan])
-    with np.errstate(invalid="ignore"):
-        error = float(values.std(ddof=1) / math.sqrt(len(values))) if len(values) > 1 else None
-        return {name: float(values.mean()), f"{name}_se": error}
-
-
-def measures(samples: Sequence[Experience]) -> dict[str, float | None]:
-    """An evaluation's figures. A prompt for which no answer has a score is left out."""
-    groups = by_prompt(samples)
-    size = len(groups[0])
-    first = samples[0]
-    group_scores = [scores_of(group) for group in groups if any(sample.is_scored for sample in group)]
-    found = _estimate("reward", (scores.mean() for scores in group_scores))
-    if first.scores:
-        passes = [int((scores > 0).sum()) for scores in group_scores]
-        powers_of_two = [2**power for power in range(size.bit_length())]
-        for k in sorted({size, *powers_of_two}):
-            found |= _estimate(f"pass_at_{k}", (pass_at(k, size, count) for count in passes))
-    found["kl"] = None if first.ref_logprobs is None else fmean(sample.kl for sample in samples)
-    if first.teacher_logprobs is not None:
-        found |= _estimate("teacher_kl", (fmean(sample.teacher_kl for sample in group) for group in groups))
-    return found | scorer_metrics(samples) | {"answer_len": fmean(answer_lengths(samples))}
-
-
-def in_words(found: dict[str, float | None]) -> str:
-    labels = {"reward": "reward"}
-    for name in found:
-        if name.startswith("pass") and not name.endswith("_se"):
-            labels[name] = name.replace("_at_", "@")
-    labels |= {"kl": "KL", "teacher_kl": "KL to the teacher"}
-    parts = []
-    for name, label in labels.items():
-        value = found.get(name)
-        error = found.get(f"{name}_se")
-        if value is not None:
-            parts.append(f"{label} {value:.4f}" if error is None else f"{label} {value:.4f} +- {error:.4f}")
-    return ", ".join(parts)
+def outcome_of(sample: Experience) -> Outcome:
+    return Outcome.of(sample, row=sample.index - FIRST_INDEX)
 
 
 def answer_rows(samples: Sequence[Experience]) -> list[dict[str, Any]]:
-    return [{"row": sample.index - FIRST_INDEX} | answer_row(sample) for sample in samples]
+    return [
+        {"row": sample.index - FIRST_INDEX} | answer_row(sample) | outcome_of(sample).as_row() for sample in samples
+    ]

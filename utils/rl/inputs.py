@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from dschat.utils import log
 from dschat.utils.data.format import Format
 from dschat.utils.data.purposes import PROMPTS
+from dschat.utils.data.responses import ResponseReader, choose_reader
 from dschat.utils.data.reward_format import RewardFormat
 from dschat.utils.data.rows import Data
 from dschat.utils.data.sources import prompt_record
@@ -34,7 +36,8 @@ from dschat.utils.rollout.sampling import tokens_through_stop
 from dschat.utils.runtime.lengths import limits_to_try, settle_first_that_fits
 
 OBSERVATION_TOKENS = 1024  # of room in a prompt, for what an environment's reset adds
-EVAL_ANSWERS_AT_ONCE = 1024  # for each rank, in `dschat eval`
+EVAL_ANSWERS_AT_ONCE = 1024  # for each rank, in an evaluation
+EVAL_ANSWERS_A_SLOT = 4  # where --rollout_batch_size is given
 
 
 class Inputs:
@@ -54,7 +57,8 @@ class Inputs:
         saved = Format.saved(self.actor.record, self.tokenizer)
         self.format = self._choose_format(saved, config)
         self.tool_turns = ToolTurns(self.format) if self.format.tools else None
-        stops = [*self.format.all_stop_ids, self.ending.former, self.tool_turns and self.tool_turns.closing_id]
+        self.response_reader = self._choose_response_reader(config)
+        stops = [*self.format.all_stop_ids, self.ending.former]
         self.stop_ids = tuple({token for token in stops if isinstance(token, int)})
         # What is saved with the actor, for the steps after this one:
         self.record = prompt_record(config, self.actor.record) | self.format.record(saved.has_chats)
@@ -74,10 +78,25 @@ class Inputs:
     def _choose_format(self, saved: Format, config: RLConfig) -> Format:
         tools = self.toolbox.schemas if self.toolbox else None
         format = replace(saved, stop_ids=self.ending.stop_ids, tools=tools or None).with_flags(config)
+        format = replace(format, awaits_observation=bool(config.environment))
         can_chat = self.tokenizer is not None and self.tokenizer.chat_template
         if config.has_episodes and not format.prompt_format and can_chat:
             return replace(format, prompt_format="chat")
         return format
+
+    def _choose_response_reader(self, config: RLConfig) -> ResponseReader | None:
+        if self.tokenizer is None or not self.tokenizer.chat_template:
+            if config.response_template and self.tokenizer is not None:
+                raise UserError(
+                    "--response_template reads the turns of a chat, but the tokenizer has no chat template."
+                )
+            return None
+        if self.tool_turns and not config.stop_strings:
+            self.tool_turns.require_a_stop_after_calls()
+        reader = choose_reader(self.format, self.actor.config.model_type, config.response_template)
+        if reader:
+            log.say(f"The actor's turns are read by {reader.name}.")
+        return reader
 
     def _teacher(self, config: RLConfig) -> ModelSpec:
         source = _source(config, "teacher_model_name_or_path")
@@ -251,7 +270,8 @@ class EvalInputs(Inputs):
 
     @staticmethod
     def prompts_at_once(config: RLConfig) -> int:
-        return max(1, EVAL_ANSWERS_AT_ONCE // config.eval_samples)
+        answers = min(EVAL_ANSWERS_AT_ONCE, EVAL_ANSWERS_A_SLOT * (config.rollout_batch_size or EVAL_ANSWERS_AT_ONCE))
+        return max(1, answers // config.eval_samples)
 
 
 def _source(config: RLConfig, flag: str) -> ModelSource:

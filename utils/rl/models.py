@@ -175,6 +175,7 @@ class ModelLoader:
         return ToolUse(
             toolbox=inputs.toolbox,
             turns=inputs.tool_turns,
+            reader=inputs.response_reader,
             format=inputs.format,
             encoder=inputs.encoder(self.config),
             max_turns=self.config.max_turns,

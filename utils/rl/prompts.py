@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dschat.utils import log
 from dschat.utils.data.blocks import load_blocks
 from dschat.utils.data.conversation import Conversation
-from dschat.utils.data.rows import Data
+from dschat.utils.data.rows import Data, Rows
 from dschat.utils.data.splits import RowOrder
 from dschat.utils.data.tokenizing import Encoded
 from dschat.utils.errors import UserError
@@ -16,6 +16,16 @@ from dschat.utils.rl.inputs import Inputs
 from dschat.utils.runtime.run import Run
 
 
+def show_reward_format(inputs: Inputs, prompts: Rows) -> None:
+    """A row that the reward model cannot read thus stops the run before it starts."""
+    format = inputs.reward_format
+    first = prompts[0].conversation
+    if format and first:
+        tokens = format.tokens(Conversation.from_json(first), "...")
+        shown = decode(format.reader.tokenizer, tokens, with_special_tokens=True)
+        log.say(f"The reward model has a format of its own, in which it reads that example as: {shown!r:.2000}")
+
+
 class Prompts:
     """A run's prompts, for training and held out, and any unsupervised text."""
 
@@ -24,7 +34,7 @@ class Prompts:
         self._order = RowOrder(len(self.train), config.seed)
         inputs.record["trained_on_all_of"] = data.used_whole
         inputs.record.update(inputs.format.record(self.train.has_chats))
-        self._show_reward_format(inputs)
+        show_reward_format(inputs, self.train)
         if config.eval_steps:
             self._check_held_out(config)
 
@@ -41,17 +51,8 @@ class Prompts:
         self._blocks_per_update = (
             config.per_device_training_batch_size * config.gradient_accumulation_steps * ranks.count()
         )
-        run.check_data("the data in --data_path", self.train.digest, self.train.is_composed)
+        run.check_data("the data in --data_path", self.train.digest, self.train.is_composed, self.train.origin)
         run.check_data("the data in --unsupervised_dataset_name", self._text.digest if self._text else "")
-
-    def _show_reward_format(self, inputs: Inputs) -> None:
-        """A row that the reward model cannot read thus stops the run before it starts."""
-        format = inputs.reward_format
-        first = self.train[0].conversation
-        if format and first:
-            tokens = format.tokens(Conversation.from_json(first), "...")
-            shown = decode(format.reader.tokenizer, tokens, with_special_tokens=True)
-            log.say(f"The reward model has a format of its own, in which it reads that example as: {shown!r:.2000}")
 
     def _check_held_out(self, config: RLConfig) -> None:
         if not len(self.held_out):

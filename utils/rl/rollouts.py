@@ -1,16 +1,19 @@
 """From prompts to answered samples, on the actor's training weights."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from dschat.utils.data.tokenizing import Encoded
+from dschat.utils.data.conversation import message
+from dschat.utils.data.tokenizing import Encoded, Note
 from dschat.utils.job import ranks, watchdog
+from dschat.utils.job.seeding import seed_from
 from dschat.utils.model.files.tokenizer import decode_answer, decode_with_tags
 from dschat.utils.rl.models import Models
 from dschat.utils.rl.samples import Sample
-from dschat.utils.rl.tools.episodes import Play, ToolUse
+from dschat.utils.rl.tools.episodes import Play, ToolUse, score_environments, start_environments
 from dschat.utils.rollout.sampling import Answer, Request
 
 Asked = tuple[int, Encoded, int]  # a prompt's place in the run's order, the prompt, and which of its answers this is
@@ -39,12 +42,20 @@ def _answer(models: Models, share: Sequence[Asked]) -> list[Sample]:
 
 def _play(models: Models, tool_use: ToolUse, share: Sequence[Asked]) -> list[Sample]:
     sampler = models.actor.sampler
-    plays = [Play(tool_use, prompt, models.sampling) for _, prompt, _ in share]
+    desks = itertools.cycle(tool_use.toolbox.desks)
+    plays = []
+    for index, prompt, number in share:
+        seed = seed_from(models.sampling.seed, index, number)
+        plays.append(Play(tool_use, prompt, models.sampling, next(desks), seed))
+    if tool_use.toolbox.factory:
+        start_environments(plays)
     episodes = []
     for play, (index, _, number) in zip(plays, share, strict=True):
         request = Request(play.prompt.tokens, models.sampling, index, number)
         episodes.append(sampler.add(request, play.reply if tool_use.turns else None))
     sampler.finish()
+    if tool_use.toolbox.reward_name:
+        score_environments(plays)
     samples = []
     for play, episode in zip(plays, episodes, strict=True):
         sample = _sample(models, episode.request.index, play.prompt, episode.turns, play.replies)
@@ -64,17 +75,27 @@ def _sample(
         action_positions += range(len(tokens), len(tokens) + len(turn.tokens))
         tokens += turn.tokens + reply
     last_turn = turns[-1]
+    before_last_turn = tokens[: -len(last_turn.tokens)]
     said = [token for token in last_turn.tokens if token not in stop_ids]
+    answer_text = decode_answer(tokenizer, before_last_turn, said)
+    completion = decode_with_tags(tokenizer, prompt.tokens, tokens[len(prompt.tokens) :], stop_ids)
+    messages = []
+    if prompt.notes & Note.IS_CHAT:
+        reader = models.inputs.response_reader
+        messages = [reader.read(before_last_turn, last_turn.tokens)[0] if reader else message("assistant", completion)]
+        if reader and reader.hides_thinking:
+            answer_text = reader.without_special_tokens(str(messages[0]["content"]))
     return Sample(
         tokens=tokens,
         action_positions=action_positions if replies else range(len(prompt.tokens), len(tokens)),
         stopped=last_turn.stopped,
         index=index,
         prompt_text=prompt.text,
-        answer_text=decode_answer(tokenizer, tokens[: -len(last_turn.tokens)], said),
+        answer_text=answer_text,
         columns=prompt.columns,
         sampler_logprobs=np.concatenate([turn.logprobs for turn in turns]),
         conversation=prompt.conversation,
         asked=prompt.asked,
-        completion=decode_with_tags(tokenizer, prompt.tokens, tokens[len(prompt.tokens) :], stop_ids),
+        completion=completion,
+        messages=messages,
     )

@@ -10,13 +10,15 @@ from dschat.utils.data.tokenizing import Encoded
 from dschat.utils.engine.trainer import StepResult
 from dschat.utils.flags.rl import RLConfig
 from dschat.utils.job import ranks
-from dschat.utils.rl.evaluation import ScoreSamples, answer_held_out, answer_rows, in_words, measures
+from dschat.utils.rl.evaluation import Evaluation, ScoreSamples, answer_rows, outcome_of
+from dschat.utils.rl.figures import means_by_prompt
 from dschat.utils.rl.inputs import Inputs
 from dschat.utils.rl.models import ModelLoader, Models
 from dschat.utils.rl.prompts import Prompts
 from dschat.utils.rl.reporting.health import Health, refuse_cut_answers
 from dschat.utils.rl.reporting.logs import RoundLog
 from dschat.utils.rl.reporting.metrics import Stopwatch, episode_metrics, flat_share, scorer_metrics, update_metrics
+from dschat.utils.rl.reporting.outcomes import Outcome
 from dschat.utils.rl.rewards.functions import RewardFunctions
 from dschat.utils.rl.rewards.sources import RewardSources
 from dschat.utils.rl.samples import Experience
@@ -42,6 +44,8 @@ class RLRun:
         self._functions = RewardFunctions.of(config)
         inputs = Inputs(config, toolbox=Toolbox.of(config))
         run.claim_folder(inputs.workload(config))
+        if inputs.tool_turns:
+            run.show_tools(inputs.format.tools, tokens=inputs.tool_turns.prompt_tokens)
         data = inputs.data(config)
         chunks = run.make_plan(inputs.workload(config), inputs.workload)
         self._prompts = Prompts(run, config, inputs, data)
@@ -51,7 +55,9 @@ class RLRun:
         self.schedule.warn_of_odd_sizes()
         self.loader = ModelLoader(config, inputs, chunks, self.schedule.updates)
         self._clock = Stopwatch()
-        self._health = Health(config, self.schedule.updates)
+        self._health = Health(config, inputs, self.schedule.updates)
+        self._evaluation = Evaluation(config, self._prompts.held_out, self._health)
+        run.best.basis = self._evaluation.basis
         self._metrics: dict[str, Any] = {}  # of the update under way
 
     def reward_sources(self, models: Models) -> RewardSources:
@@ -83,7 +89,9 @@ class RLRun:
         self.schedule.add(samples)
         self._logs.rollout(samples)
         decode_steps = self._models.actor.sampler.decode_steps - self._decode_steps_before
-        self._metrics |= scorer_metrics(samples) | episode_metrics(samples, self._models)
+        outcomes = [Outcome.of(sample, row=sample.index) for sample in samples]
+        self._health.see_rollout(samples, outcomes)
+        self._metrics |= scorer_metrics(outcomes) | episode_metrics(outcomes)
         self._metrics["decode_steps"] = int(ranks.maximum(decode_steps))
 
     def take_batches(self) -> list[list[Experience]]:
@@ -104,22 +112,23 @@ class RLRun:
         metrics["flat_groups"] = flat_share(self._rounds, self._config)
         metrics |= self._clock.take(len(samples))
         self._logs.update(metrics, len(samples), self._rounds, is_last=self._run.step == self._run.total_updates)
-        self._health.check(samples, metrics)
+        self._health.check_update(samples, metrics)
         self._run.record(self.schedule.bad_scores or step.outcome, metrics)
+        self._health.refuse_a_run_with_no_scores(is_last=self._run.step == self._run.total_updates)
 
     def answer_held_out(self, models: Models, score: ScoreSamples) -> list[Experience]:
-        held_out = self._prompts.held_out
-        rows = range(min(len(held_out), self._config.eval_prompts))
-        return answer_held_out(models, score, held_out, rows, self._config.eval_samples)
+        return [sample for samples in self._evaluation.rounds(models, score) for sample in samples]
 
     def _evaluate(self, score: ScoreSamples, prefix: str = "eval") -> dict[str, Any]:
-        samples = self.answer_held_out(self._models, score)
         updates_done = self.state.updates_done
-        self._run.records.append("eval_answers.jsonl", ({"step": updates_done} | row for row in answer_rows(samples)))
-        found = measures(samples)
-        kl = "" if found["kl"] is None else f", KL {found['kl']:.3f}"
-        log.say(f"Held-out prompts after {updates_done} updates: reward {found['reward']:.4f}{kl}")
-        log.say(f"  With standard errors: {in_words(found | {'kl': None})}")
+        outcomes: list[Outcome] = []
+        for samples in self._evaluation.rounds(self._models, score):
+            outcomes += map(outcome_of, samples)
+            self._run.records.append(
+                "eval_answers.jsonl", ({"step": updates_done} | row for row in answer_rows(samples))
+            )
+        found = self._evaluation.report(outcomes, heading=f"Held-out prompts after {updates_done} updates")
+        self._run.best.by_prompt = means_by_prompt(outcomes, "score" if self._config.has_reward else "teacher_kl")
         return {f"{prefix}_{name}": value for name, value in found.items()}
 
     def save(self) -> None:

@@ -16,17 +16,19 @@ from torch import Tensor
 from dschat.utils.packing import on_device
 
 # A sample that waits for a later update has been scored and logged, so a checkpoint need not hold these.
-NOT_IN_CHECKPOINTS = ("conversation", "asked", "completion", "episode", "environment", "scores", "details")
+NOT_IN_CHECKPOINTS = ("conversation", "asked", "completion", "messages", "episode", "environment", "scores", "details")
 
 
 @dataclass(frozen=True)
 class Transcript:
     """What happened in an episode."""
 
-    messages: list[dict[str, Any]]  # after the prompt: the actor's turns, and the tools' results
+    messages: list[dict[str, Any]]  # after the prompt: the actor's turns, and the tools' results as it read them
     calls: int = 0  # that got a result
-    failures: int = 0  # the calls that were malformed, raised, took too long, or had their result cut
+    failures: Sequence[str] = ()  # the kind of each call's failure, of those in `toolbox.FAILURES`
+    is_out_of_turns: bool = False  # whether --max_turns has ended it
     reward: float | None = None  # the environment's
+    reward_hung: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,7 @@ class Sample:
     conversation: str = ""  # the prompt's, as JSON, if the reward model must lay it out in a format of its own
     asked: str = ""  # the prompt's conversation as its row has it, as JSON, for reward functions
     completion: str = ""  # all the text after the prompt, with tags that are special tokens
+    messages: Sequence[dict[str, Any]] = ()  # the same as TRL gives it to reward functions, if the prompt is a chat
     episode: Transcript | None = None
     environment: Any = None  # on the rank that played the episode, until the sample has been scored
 

@@ -39,11 +39,14 @@ class LearningState:
             "updates_done": self.updates_done,
             "texts_cut": self.texts_cut,
             "kl_ctl": self.kl_ctl,
+            "first_kl_ctl": self._config.kl_ctl,
             "usual_scores": self.usual_scores,
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.kl_ctl = state["kl_ctl"] if self._config.target_kl else self._config.kl_ctl
+        has_same_flag = state.get("first_kl_ctl", self._config.kl_ctl) == self._config.kl_ctl
+        if self._config.target_kl and has_same_flag and state["kl_ctl"]:
+            self.kl_ctl = state["kl_ctl"]
         self.updates_done = state["updates_done"]
         self.texts_cut = state["texts_cut"]
         self.usual_scores = state["usual_scores"]

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,25 @@ from dschat.utils.errors import UserError
 from dschat.utils.flags.shared import RunConfig
 from dschat.utils.job import ranks
 from dschat.utils.migrations import explains_other_digest, stored_flags
-from dschat.utils.user_code import file_and_name
+from dschat.utils.user_code import file_of
 
 RANKS = "the number of ranks"
+TOOLS = "the tools"
+MODELS = "the set of models"
+TRAINING_BATCH = "per_device_training_batch_size"
 SHARDING_FLAGS = ("zero_stage", "--offload", "--grad_accum_dtype")  # by their endings
 CODE_FLAGS = ("_function", "tools", "environment")
 UNREMARKABLE_FLAGS = {"resume", "output_dir", "status_file", "local_rank", "max_runtime", "data_output_path"}
 
 
-def _code_digest(values: str | list[str]) -> str:
-    files = [Path(file_and_name(value)[0]) for value in np.atleast_1d(values)]
-    return " ".join(file_digest(file) for file in files if file.is_file())
+def code_digests(flags: Mapping[str, Any]) -> dict[str, str]:
+    """For each flag that names the user's code, a digest of its files."""
+    digests = {}
+    for name, values in flags.items():
+        if name.endswith(CODE_FLAGS) and values:
+            files = [file_of(value) for value in np.atleast_1d(values)]
+            digests[name] = " ".join(file_digest(file) for file in files if file)
+    return digests
 
 
 class Identity:
@@ -38,14 +47,16 @@ class Identity:
         self.earlier = earlier
         self.flags: dict[str, Any] = json.loads(json.dumps(flags))
         self.facts: dict[str, Any] = {}
-        self.code = {
-            name: _code_digest(value) for name, value in self.flags.items() if name.endswith(CODE_FLAGS) and value
-        }
+        self.code = code_digests(self.flags)
         self.is_resharded = False
+        self.may_differ: set[str] = set()  # the facts in which this run need not agree with the earlier one
 
-    def add_flags(self, models: str, dtype: str) -> None:
+    def add_flags(self, models: list[str], dtype: str) -> None:
         self.add("command", self.config.command)
-        self.add("the set of models", models)
+        if self._is_only_the_reference_new(models):
+            self.may_differ.add(MODELS)
+        self.add(MODELS, ", ".join(models))
+        self._allow_other_groups()
         self.add("--dtype", dtype)
         can_reshard = self.earlier.get("is_portable", False)
         may_change = [*SHARDING_FLAGS]
@@ -55,7 +66,7 @@ class Identity:
             self._compare_batches()
         for name, value in {RANKS: ranks.count(), **self.config.fixed_values()}.items():
             before = self._before(name, value)
-            if before == value or not name.endswith(tuple(may_change)):
+            if before == value or name in self.may_differ or not name.endswith(tuple(may_change)):
                 self.add(name, value)
             elif can_reshard:
                 self.facts[name] = value
@@ -66,8 +77,45 @@ class Identity:
                     "can be sharded anew"
                 )
 
+    def add_tools(self, digest: str, tokens: int) -> None:
+        """Their descriptions may change. A checkpoint that has no digest of those has one of their code."""
+        code = self.earlier.get("code", {})
+        has_new_code = any(code.get(name) != self.code.get(name) for name in ("tools", "environment"))
+        digest_before, _ = self._before(TOOLS, [None if has_new_code else digest, 0])
+        if self.earlier and digest_before != digest:
+            self.may_differ |= {TOOLS, "--max_prompt_seq_len"}
+        self.facts[TOOLS] = [digest, tokens]
+
+    @property
+    def has_other_sizes(self) -> bool:
+        """Whether the chunks that the earlier run's plan chose may no longer suit."""
+        answers = self.flags.get("max_answer_seq_len")
+        has_other_answers = self.earlier["flags"].get("max_answer_seq_len", answers) != answers
+        return self.is_resharded or bool(self.may_differ) or has_other_answers
+
+    def _is_only_the_reference_new(self, models: list[str]) -> bool:
+        """Or is only that gone. It has no state, and comes with a --kl_ctl above 0."""
+        before = self._before(MODELS, "").split(", ")
+        return set(before).symmetric_difference(models) == {"reference"}
+
+    def _allow_other_groups(self) -> None:
+        """--samples_per_prompt may change, if a training batch keeps its number of prompts."""
+        before = self._before("--samples_per_prompt", None)
+        if before in (None, self.flags.get("samples_per_prompt")):
+            return
+        sequences = self._before(RANKS, 1) * self._before(f"--{TRAINING_BATCH}", 1) * self.flags["samples_per_prompt"]
+        wanted, remainder = divmod(sequences, before * ranks.count())
+        if remainder:
+            self._refuse(f"--samples_per_prompt was {before} in that run, and its training batches cannot be scaled")
+        if wanted != self.flags[TRAINING_BATCH]:
+            way = f"Pass --{TRAINING_BATCH} {wanted}"
+            self._refuse("with another --samples_per_prompt, a training batch must keep its number of prompts", way)
+        self.may_differ |= {"--samples_per_prompt", f"--{TRAINING_BATCH}"}
+
     def _compare_batches(self) -> None:
         for names in self.config.batch_flags:
+            if f"--{names[0]}" in self.may_differ:
+                continue
             before = self.earlier["identity"][RANKS] * math.prod(self.earlier["flags"][name] for name in names)
             other_factors = ranks.count() * math.prod(self.flags[name] for name in names[1:])
             now = other_factors * self.flags[names[0]]
@@ -89,11 +137,18 @@ class Identity:
     def add(self, name: str, value: Any, is_digest: bool = False) -> None:
         self.facts[name] = value
         before = self._before(name, value)
-        if before != value:
+        if before != value and name not in self.may_differ:
             change = "is not what that run used" if is_digest else f"was {before} in that run and is {value} now"
             self._refuse(f"{name} {change}")
 
-    def add_data(self, name: str, digest: str, is_composed: bool) -> None:
+    def add_data(self, name: str, digest: str, is_composed: bool, origin: str = "") -> None:
+        """New descriptions of the tools change the prompts' texts, so then the rows' `origin` is compared."""
+        if origin and TOOLS in self.facts:
+            has_new_tools = TOOLS in self.may_differ
+            if has_new_tools:
+                self.may_differ.add(name)
+                self.add(f"{name}, apart from its tools,", origin, is_digest=True)
+            self.facts[f"{name}, apart from its tools,"] = origin
         differs = self._before(name, digest) != digest
         if (
             differs

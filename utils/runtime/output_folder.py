@@ -5,7 +5,7 @@ import itertools
 import json
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -72,7 +72,7 @@ def shared_folder(config: RunConfig) -> Path:
     if not config.output_dir:
         new_folder = str(_new_folder(config.command)) if ranks.rank() == 0 else ""
         config.settle(output_dir=ranks.gather(new_folder)[0])
-    return Path(config.output_dir or "")
+    return Path(config.output_dir or "").absolute()  # a user's function may change the current folder
 
 
 def refuse_input_folders(folder: Path, written: Iterable[str], inputs: Iterable[ModelSource]) -> None:
@@ -90,15 +90,15 @@ def refuse_input_folders(folder: Path, written: Iterable[str], inputs: Iterable[
 
 
 @contextmanager
-def claimed(folder: Path, resume: bool) -> Iterator[None]:
-    """Keeps other runs out of the folder. The system drops the lock when the process ends, however it ends.
+def locked(folder: Path, lock_folder: Path) -> Iterator[None]:
+    """Keeps out other runs that lock `lock_folder`. The system drops the lock when the process ends, however it ends.
 
     `filelock` would not do: a forked child keeps its lock alive, and on a file system without locks it
     falls back on a marker file, which a killed run leaves behind.
     """
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("w")
+        lock_folder.mkdir(parents=True, exist_ok=True)
+        lock = (lock_folder / ".lock").open("w")
     except OSError as error:
         raise UserError(f"--output_dir {folder} cannot be written: {error.strerror}.") from None
     with lock:
@@ -108,6 +108,12 @@ def claimed(folder: Path, resume: bool) -> Iterator[None]:
             raise UserError(f"--output_dir {folder} is in use by a run that is still going.") from None
         except OSError:
             log.warn(f"The file system of {folder} has no locks, so nothing keeps a second run out of it.")
+        yield
+
+
+@contextmanager
+def claimed(folder: Path, resume: bool) -> Iterator[None]:
+    with locked(folder, folder):
         if not resume:
             refuse_checkpoints(folder)
         yield
@@ -166,9 +172,17 @@ def _next_archive(folder: Path) -> Path:
     return next(path for path in candidates if not path.exists())
 
 
+def _copy(path: Path, target: Path) -> None:
+    if path.is_dir():
+        shutil.copytree(path, target)
+    else:
+        shutil.copy(path, target)
+
+
 def set_aside(folder: Path, moved: Iterable[Path], copied: Iterable[Path] = ()) -> None:
     """Moves or copies paths into a new folder of earlier-runs/. Paths that do not exist are passed over."""
-    transfers = dict.fromkeys(copied, shutil.copy) | dict.fromkeys(moved, shutil.move)
+    transfers: dict[Path, Callable[[Path, Path], object]] = dict.fromkeys(copied, _copy)
+    transfers |= dict.fromkeys(moved, shutil.move)
     if not any(path.exists() for path in transfers):
         return
     archive = _next_archive(folder)

@@ -47,6 +47,11 @@ def replace_text(file: Path, text: str) -> None:
         draft.replace(file)
 
 
+def append_lines(file: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with _writing(file), file.open("a", encoding="utf-8") as stream:
+        stream.write("".join(as_json(record) + "\n" for record in records))
+
+
 def write_settings(config: RunConfig, file: Path) -> None:
     comment = (
         f"To repeat this, on {ranks.count()} rank(s): dschat {config.command} --config {file.name} --output_dir NEW"
@@ -59,13 +64,13 @@ class Records:
 
     def __init__(self, config: RunConfig) -> None:
         self.config = config
-        self.folder = Path(config.output_dir) if config.output_dir and ranks.rank() == 0 else None
+        self.folder = Path(config.output_dir).absolute() if config.output_dir and ranks.rank() == 0 else None
         self.summary: dict[str, Any] = {"command": config.command, "flags": config.values(), "warnings": log.warnings}
         self._board: TensorBoard | None = None
         self._wandb: WeightsAndBiases | None = None
         self._written = ""
         if config.enable_tensorboard and self.folder:
-            self._board = TensorBoard(Path(config.tensorboard_path or self.folder))
+            self._board = TensorBoard(Path(config.tensorboard_path or self.folder).absolute())
 
     @property
     def wandb_id(self) -> str | None:
@@ -94,8 +99,7 @@ class Records:
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         if self.folder:
-            with _writing(self.folder / name), (self.folder / name).open("a", encoding="utf-8") as file:
-                file.write("".join(as_json(record) + "\n" for record in records))
+            append_lines(self.folder / name, records)
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         self.append("metrics.jsonl", [metrics])

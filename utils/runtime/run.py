@@ -1,7 +1,6 @@
 """What every training run does around its updates: fit, resume, record, save and stop."""
 
-import math
-import random
+import json
 import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -10,8 +9,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-import numpy as np
 import torch
+import xxhash
 from tqdm import tqdm
 
 from dschat.utils import log, migrations
@@ -21,9 +20,11 @@ from dschat.utils.engine.ema import WeightAverage
 from dschat.utils.engine.pieces import Resumable
 from dschat.utils.engine.trained import Trained
 from dschat.utils.errors import Diverged, RunError, Stopped, UserError
+from dschat.utils.flags import resumed
 from dschat.utils.flags.shared import RunConfig
 from dschat.utils.job import ranks, rescue, watchdog
 from dschat.utils.job.background import in_background
+from dschat.utils.job.seeding import seed_all
 from dschat.utils.job.stopping import StopRequest
 from dschat.utils.model.experts import has_experts
 from dschat.utils.model.files.source import ModelSource
@@ -33,7 +34,8 @@ from dschat.utils.packages import require
 from dschat.utils.plan import machine
 from dschat.utils.plan.workload import Describe, Workload
 from dschat.utils.runtime import checkpoints, output_folder
-from dschat.utils.runtime.identity import Identity
+from dschat.utils.runtime.best import Best
+from dschat.utils.runtime.identity import TOOLS, Identity
 from dschat.utils.runtime.records import Records
 from dschat.utils.runtime.saver import Saver
 from dschat.utils.runtime.sizing import size_run
@@ -65,12 +67,13 @@ class Run:
         self.checkpoint: checkpoints.Checkpoint | None = None  # that it resumes from
         self.step = 0  # the number of the present update, from 1
         self.total_updates = 0
-        self.best: dict[str, Any] | None = None
+        self.best = Best(*config.best_by)
         self._stop = stop
         self._until_the_end = until_the_end
         self._soundness = Soundness()
         self._identity = Identity(config, config.values(), None, {})
         self._finished: dict[str, Any] = {}  # the manifest of a finished run in the folder
+        self._tools: tuple[str, int] | None = None  # a digest of their descriptions, and the tokens that those take
         self._saver: Saver | None = None
         self._evaluate: Callable[[], Mapping[str, Any]] | None = None
         self._progress: Mapping[str, Progress] = {}
@@ -84,6 +87,15 @@ class Run:
             self._until_the_end.enter_context(output_folder.claimed(self.folder, self.config.resume))
         ranks.barrier()
 
+    def show_tools(self, tools: Any, tokens: int) -> None:
+        """Notes the tools that each prompt shows. A checkpoint's limit on prompts grows or shrinks with them."""
+        self._tools = xxhash.xxh3_64_hexdigest(json.dumps(tools).encode()), tokens
+        config = self.config
+        earlier = resumed.newest_manifest(self.folder, config.command) if config.resume else {}
+        _, tokens_before = earlier.get("identity", {}).get(TOOLS, ["", tokens])
+        if tokens != tokens_before and "max_prompt_seq_len" not in config.given:
+            config.settle(max_prompt_seq_len=earlier["flags"]["max_prompt_seq_len"] + tokens - tokens_before)
+
     def make_plan(self, workload: Workload, describe: Describe) -> Chunks:
         """Refuses a run that cannot fit or resume, and sizes the chunks of one that can."""
         self.workload = workload
@@ -94,8 +106,10 @@ class Run:
             self._keep_types(earlier, sources)
         flags = self.config.values() | {flag.lstrip("-"): source.name for flag, source in sources.items()}
         self._identity = Identity(self.config, flags, file, earlier)
-        self._identity.add_flags(", ".join(workload.models), self._dtype_of(workload.main))
-        keeps_chunks = self.checkpoint and not self._identity.is_resharded
+        if self._tools:
+            self._identity.add_tools(*self._tools)
+        self._identity.add_flags(list(workload.models), self._dtype_of(workload.main))
+        keeps_chunks = self.checkpoint and not self._identity.has_other_sizes
         self.plan = size_run(self.config, workload, describe, Chunks(**earlier["chunks"]) if keeps_chunks else None)
         self.records.summary["plan"] = self.plan.as_json()
         self._read_sources(sources if ranks.rank() == 0 else {})
@@ -145,9 +159,9 @@ class Run:
     def _dtype_of(self, spec: ModelSpec) -> str:
         return str(spec.source.run_dtype or ranks.resolve_dtype(self.config.dtype))
 
-    def check_data(self, name: str, digest: str, is_composed: bool = False) -> None:
+    def check_data(self, name: str, digest: str, is_composed: bool = False, origin: str = "") -> None:
         """Refuses to resume on other data."""
-        self._identity.add_data(name, digest, is_composed)
+        self._identity.add_data(name, digest, is_composed, origin)
 
     def set_length(self, updates: int) -> None:
         """A run that has finished with so many updates or more is skipped here."""
@@ -230,9 +244,7 @@ class Run:
             self._progress[name].load_state(state)
         manifest = migrations.completed_manifest(self.checkpoint.manifest)
         self.step = manifest["step"]
-        best = manifest["best"]
-        if best and self.checkpoint.folder.with_name(f"step-{best['step']}").exists():
-            self.best = best
+        self._take_over_best(self.checkpoint, manifest["best"])
         if manifest["usual_scores"]:
             self.workload.main.record["usual_scores"] = manifest["usual_scores"]
         self._soundness = Soundness(manifest["skipped_updates"], manifest["doubts"])
@@ -246,12 +258,19 @@ class Run:
             log.warn(f"Changed after update {self.step}: {changes}.")
         return manifest["unrecorded"]
 
+    def _take_over_best(self, checkpoint: checkpoints.Checkpoint, record: dict[str, Any] | None) -> None:
+        """The best checkpoint of another evaluation is kept aside, where no later one displaces it."""
+        if not record:
+            return
+        best_folder = checkpoint.folder.with_name(f"step-{record['step']}")
+        is_outdated = ranks.gather(best_folder.exists())[0] and not self.best.take_over(record)
+        if is_outdated and self.records.folder:
+            is_in_use = best_folder == checkpoint.folder
+            output_folder.set_aside(self.folder, [] if is_in_use else [best_folder], copied=[best_folder])
+
     def _begin_update(self) -> None:
         """Each update's random state follows from its number, so a resumed run has the same."""
-        seed = int(np.random.SeedSequence([self.config.seed, self.step, ranks.rank()]).generate_state(1)[0])
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.manual_seed(seed)
+        seed_all(self.config.seed, self.step, ranks.rank())
         self._update_began = time.perf_counter()
 
     def _end_update(self, saver: Saver) -> None:
@@ -262,7 +281,7 @@ class Run:
         is_last = self.step == self.total_updates
         stop = None if is_last else self._stop.agreed()
         is_due = config.save_steps and (self.step % config.save_steps == 0 or is_last)
-        is_best = self.best and self.best["step"] == self.step
+        is_best = self.best.record and self.best.record["step"] == self.step
         if stop or is_due or is_best:
             saver.save()
         elif config.save_minutes and not is_last:
@@ -297,7 +316,7 @@ class Run:
             metrics = {**metrics, **self._evaluate()}
         self._soundness.count_evaluation(metrics)
         if self.config.keep_best:
-            self._note_if_best(metrics)
+            self.best.offer(self.step, metrics)
         seconds = time.perf_counter() - self._update_began
         common = {"update_s": seconds, "skipped_updates": self._soundness.skipped}
         self.records.add_metrics({"step": self.step, **metrics, **common, **machine.usage()})
@@ -305,12 +324,6 @@ class Run:
         figures = "".join(f"{name} {metrics[name]:<8.4g} " for name in shown)
         width = len(str(self.total_updates))
         log.say_to_people(f"Update {self.step:>{width}}/{self.total_updates}  {figures}{seconds:.1f} s")
-
-    def _note_if_best(self, metrics: Mapping[str, Any]) -> None:
-        name, sign = self.config.best_by
-        value = metrics.get(name, math.nan)
-        if math.isfinite(value) and (not self.best or sign * (value - self.best["value"]) > 0):
-            self.best = {"step": self.step, "metric": name, "value": value}
 
     def _compare_with_plan(self, aloud: bool) -> None:
         where, planned, measured = self.plan.against_measured()
@@ -341,7 +354,7 @@ class Run:
             "skipped_updates": self._soundness.skipped,
             "doubts": self._soundness.doubts,
             "record_sizes": self.records.sizes(),
-            "best": self.best,
+            "best": self.best.record,
             "unrecorded": unrecorded,
         }
         self._saver.mark(manifest, {name: part.state() for name, part in self._progress.items()})
@@ -363,9 +376,9 @@ class Run:
             log.say(advice)
 
     def finish(self) -> None:
-        best = self.best
+        best = self.best.record
         if best:
-            self.records.summary["best"] = best
+            self.records.summary["best"] = {name: best[name] for name in ("step", "metric", "value")}
             checkpoint = shlex.quote(f"{self.folder}/checkpoints/step-{best['step']}")
             log.say(
                 f"Update {best['step']} evaluated best, with {best['metric']} {best['value']:.4g}. To get its model: "

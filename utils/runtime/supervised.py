@@ -136,6 +136,7 @@ class SupervisedRun:
         inputs.record["trained_on_all_of"] = data.used_whole
         inputs.record.update(inputs.format.record(self._rows.has_chats))
         run.check_data("the data in --data_path", self._rows.digest, self._rows.is_composed)
+        run.best.basis = self._held_out.digest
         self._set_length(workload.items * ranks.count())
         self._check_held_out()
 

@@ -1,9 +1,11 @@
 """What an update measures beside its losses: the time of each phase, and its answers. Nothing here changes a run."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,9 @@ from dschat.utils.engine.trainer import StepResult
 from dschat.utils.flags.rl import RLConfig
 from dschat.utils.job import ranks
 from dschat.utils.rl.models import Models
-from dschat.utils.rl.samples import Experience, answer_lengths, in_groups, scores_of
+from dschat.utils.rl.reporting.outcomes import Outcome
+from dschat.utils.rl.rewards.marks import TIMED_OUT
+from dschat.utils.rl.samples import Experience, answer_lengths, by_prompt, scores_of
 from dschat.utils.rl.schedule import Round
 from dschat.utils.rl.state import LearningState
 
@@ -39,7 +43,7 @@ class Stopwatch:
 
 def answer_metrics(samples: Sequence[Experience]) -> dict[str, float]:
     scores = scores_of(samples)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         return {
             "reward": float(scores.mean()),
             "reward_std": float(scores.std()),
@@ -49,26 +53,25 @@ def answer_metrics(samples: Sequence[Experience]) -> dict[str, float]:
         }
 
 
-def scorer_metrics(samples: Sequence[Experience]) -> dict[str, float]:
+def scorer_metrics(outcomes: Sequence[Outcome]) -> dict[str, float]:
     """A curve for each scorer, and for each other number that one has given."""
     columns: defaultdict[str, list[float]] = defaultdict(list)
-    for sample in samples:
-        for name, value in {**sample.scores, **sample.details}.items():
-            if isinstance(value, int | float):
+    for outcome in outcomes:
+        for name, value in {**outcome.scores, **outcome.details}.items():
+            if isinstance(value, int | float) and math.isfinite(value) and not name.endswith(f"/{TIMED_OUT}"):
                 columns[name].append(value)
-    return {f"reward/{name}": sum(values) / len(values) for name, values in columns.items()}
+    curves = {f"reward/{name}": sum(map(float, values)) / len(values) for name, values in columns.items()}
+    return curves | {"unscored_share": fmean(outcome.score is None for outcome in outcomes)}
 
 
-def episode_metrics(samples: Sequence[Experience], models: Models) -> dict[str, float]:
-    """The mean turns, calls and failed calls of an episode."""
-    if not (models.tool_use and models.tool_use.turns):
+def episode_metrics(outcomes: Sequence[Outcome]) -> dict[str, float]:
+    """The mean turns, calls and failed calls of an episode, in a run that has tools."""
+    if outcomes[0].turns is None:
         return {}
-    episodes = [sample.episode for sample in samples if sample.episode]
-    turns = [sum(message["role"] == "assistant" for message in episode.messages) for episode in episodes]
     return {
-        "turns": float(np.mean(turns)),
-        "tool_calls": float(np.mean([episode.calls for episode in episodes])),
-        "tool_failures": float(np.mean([episode.failures for episode in episodes])),
+        "turns": fmean(outcome.turns or 0 for outcome in outcomes),
+        "tool_calls": fmean(outcome.tool_calls or 0 for outcome in outcomes),
+        "tool_failures": fmean(len(outcome.tool_failures or ()) for outcome in outcomes),
     }
 
 
@@ -76,7 +79,7 @@ def flat_share(rounds: Sequence[Round], config: RLConfig) -> float | None:
     """The share of these rounds' groups whose rewards are all equal; None where no rewards are compared."""
     if config.has_critic or not config.has_reward or config.samples_per_prompt == 1:
         return None
-    groups = in_groups([sample for round in rounds for sample in round.samples], config.samples_per_prompt)
+    groups = by_prompt(sample for round in rounds for sample in round.samples)
     distinct_rewards = [{sample.reward for sample in group if sample.is_scored} for group in groups]
     return sum(len(rewards) < 2 for rewards in distinct_rewards) / len(groups)
 

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
-from dschat.utils.data.conversation import Conversation, message, structured
+from dschat.utils import log
+from dschat.utils.data.conversation import Conversation, as_messages, message, structured
 from dschat.utils.errors import UserError
 from dschat.utils.job.calls import Call, Signature
 from dschat.utils.rl.samples import Sample
@@ -14,6 +15,11 @@ RECORDERS = ("log_metric", "log_extra")  # These arguments are callbacks, throug
 # A function shows its convention by naming one of these arguments, unless the data has a column of that name.
 TRL_NAMES = {"completions", "completion_ids", "environments", "trainer_state", *RECORDERS}
 VERL_NAME = "solution_str"
+VERL_BATCH_NAME = "solution_strs"
+NOT_PASSED_BY_TRL = ("prompt", "completion")  # A function gets these columns only if it names them.
+FACTORY_HINT = (
+    "If it makes the reward function, call it in a file of yours, as in `reward = {name}(...)`, and name that."
+)
 
 
 def _asked(sample: Sample) -> Conversation:
@@ -39,16 +45,19 @@ def _as_lists(rows: Sequence[dict[str, Any]], reserved: set[str]) -> dict[str, A
 
 
 def _trl_texts(sample: Sample, asked: Conversation) -> tuple[Any, Any]:
-    """Returns a prompt and its completion: messages for a chat or an episode, and otherwise the row's own text."""
+    """Returns a prompt and its completion: messages if the model has read a chat, and otherwise text."""
+    if not sample.messages:
+        return asked.prompt or sample.prompt_text, sample.completion or sample.answer_text
+    prompt = as_messages(asked.prompt)
     if asked.prefill:
-        asked = replace(asked, prompt=[*asked.prompt, message("assistant", asked.prefill)])
-    if sample.episode and sample.episode.messages:
-        prompt = asked.prompt if asked.is_chat else [message("user", str(asked.prompt))]
-        return prompt, sample.episode.messages
-    text = sample.completion or sample.answer_text
-    if asked.is_chat:
-        return asked.prompt, [message("assistant", text)]
-    return asked.prompt or sample.prompt_text, text
+        prompt = [*prompt, message("assistant", asked.prefill)]
+    return prompt, sample.messages
+
+
+def _verl_turns(sample: Sample) -> int:
+    """verl counts the prompt, each turn of the actor, and the results after one as a turn."""
+    roles = [turn["role"] for turn in sample.messages] or ["assistant"]
+    return 1 + len(list(groupby(roles)))
 
 
 class Convention:
@@ -68,7 +77,13 @@ class Convention:
         """Returns one call for all the samples, or under verl's convention a call for each."""
         if self.takes_one_answer(samples):
             return [self._call(self._verl_arguments(sample), "values") for sample in samples]
+        if VERL_BATCH_NAME in self.signature.names:
+            return [self._call(self._verl_lists(samples), "lists")]
         return [self._call(self._lists(samples, trainer_state), "lists")]
+
+    @property
+    def factory_hint(self) -> str:
+        return FACTORY_HINT.format(name=self.label.rpartition(":")[2])
 
     def _call(self, available: dict[str, Any], kind: str) -> Call:
         """Picks the arguments that the function takes. `kind` is what an error calls the available ones."""
@@ -77,7 +92,9 @@ class Convention:
                 continue
             if name == "environments":
                 raise UserError(f"{self.label} takes 'environments', which needs --environment and --reward_workers 0.")
-            raise UserError(f"{self.label} takes {name!r}, but the {kind} on offer are: {', '.join(available)}.")
+            takes_answers = {"answers", "completions", "completion_ids", VERL_NAME} & set(self.signature.names)
+            hint = "" if takes_answers else f" {self.factory_hint}"
+            raise UserError(f"{self.label} takes {name!r}, but the {kind} on offer are: {', '.join(available)}.{hint}")
         taken = self.signature.taken_from(available)
         # None stands in for a recorder, which is made in the process that runs the function.
         recorders = [name for name in RECORDERS if name in taken and taken[name] is None]
@@ -95,16 +112,25 @@ class Convention:
             arguments["ground_truth"] = reward_model["ground_truth"]
         elif "ground_truth" in row:
             arguments["ground_truth"] = row["ground_truth"]
-        elif "ground_truth" in self.signature.required:
+        elif {"ground_truth", "ground_truths"} & set(self.signature.required):
             raise UserError(
                 f"{self.label} takes 'ground_truth', but the data has no column ground_truth, and none in a column "
                 f"reward_model. It has: {', '.join(row)}."
             )
 
         arguments["data_source"] = row.get("data_source")
-        arguments["extra_info"] = row.get("extra_info") or {}
+        extra_info = row.get("extra_info") or {}
+        if isinstance(extra_info, dict):
+            extra_info = extra_info | {"num_turns": _verl_turns(sample), "rollout_reward_scores": {}}
+        arguments["extra_info"] = extra_info
         arguments[VERL_NAME] = sample.completion or sample.answer_text
         return arguments
+
+    def _verl_lists(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        """Returns the arguments of verl's batch manager, whose names are those above in the plural."""
+        rows = [self._verl_arguments(sample) for sample in samples]
+        names = ("data_source", VERL_NAME, "ground_truth", "extra_info")
+        return {f"{name}s": [row.get(name) for row in rows] for name in names}
 
     def _lists(self, samples: Sequence[Sample], trainer_state: Any) -> dict[str, Any]:
         """Returns the arguments under our convention or TRL's, whose lists have an entry for each sample."""
@@ -116,8 +142,11 @@ class Convention:
         follows_trl = bool(names & (TRL_NAMES - column_names))
         if follows_trl:
             conversations = [_asked(sample) for sample in samples]
+            if "completions" in names and samples[0].messages and not conversations[0].is_chat:
+                log.say_once(f"The model reads these rows as chats, so {self.label} gets messages, and not text.")
             whole_rows = [asked.row | row for asked, row in zip(conversations, rows, strict=True)]
             lists = _as_lists(whole_rows, reserved={"prompts", *TRL_NAMES})
+            lists = {name: column for name, column in lists.items() if name in names or name not in NOT_PASSED_BY_TRL}
             if "answers" in names:
                 lists = {"answers": answers} | lists  # A column of that name prevails.
             return lists | self._trl_lists(samples, conversations, trainer_state)

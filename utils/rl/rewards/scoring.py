@@ -10,6 +10,7 @@ import numpy as np
 from dschat.utils.engine.predictor import Predictor
 from dschat.utils.errors import UserError
 from dschat.utils.rl.models import Models
+from dschat.utils.rl.rewards.marks import TIMED_OUT
 from dschat.utils.rl.samples import Experience, Sample
 
 # A number for the whole answer; a number for each action; None to pass over the sample; or a dict that has one of
@@ -64,12 +65,14 @@ def _scored(sample: Sample, scorers: Sequence[Scorer], results: Sequence[Score])
     total = 0.0
     clipped_total = 0.0
     token_rewards = None
+    has_hung = False
     scores: dict[str, float | None] = dict.fromkeys(scorer.name for scorer in scorers)
     details: dict[str, Any] = {}
     for scorer, result in zip(scorers, results, strict=True):
         entries = result if isinstance(result, dict) else {"score": result}
         details |= {f"{scorer.name}/{key}": value for key, value in entries.items() if key != "score"}
         score: Any = entries["score"]
+        has_hung = has_hung or bool(entries.get(TIMED_OUT))
         if score is None:
             continue
         if np.ndim(score):
@@ -77,8 +80,10 @@ def _scored(sample: Sample, scorers: Sequence[Scorer], results: Sequence[Score])
             token_rewards = weighted if token_rewards is None else token_rewards + weighted
             score = np.sum(np.asarray(score, np.float64))
         scores[scorer.name] = float(score)
-        total += scorer.weight * float(score)
-        clipped_total += scorer.weight * scorer.clipped(float(score))
+        if scorer.weight:  # A scorer that is only watched cannot spoil the sum.
+            total += scorer.weight * float(score)
+            clipped_total += scorer.weight * scorer.clipped(float(score))
+    has_a_score = not scorers or any(score is not None for score in scores.values())
     return Experience(
         **vars(replace(sample, environment=None)),
         score=total,
@@ -86,7 +91,7 @@ def _scored(sample: Sample, scorers: Sequence[Scorer], results: Sequence[Score])
         token_rewards=token_rewards,
         scores=scores,
         details=details,
-        is_scored=not scorers or any(score is not None for score in scores.values()),
+        is_scored=has_a_score and not has_hung,  # a partial sum would reward an answer for hanging its penalty
     )
 
 

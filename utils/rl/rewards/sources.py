@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from functools import cache, partial
 from types import SimpleNamespace
 
+from transformers import TrainerState
+
 from dschat.utils import log
 from dschat.utils.data.conversation import Conversation
 from dschat.utils.engine.batches import Datum
 from dschat.utils.job import ranks
 from dschat.utils.rl.models import Models
-from dschat.utils.rl.rewards.functions import Mark, RewardFunctions
+from dschat.utils.rl.rewards.functions import RewardFunctions
+from dschat.utils.rl.rewards.marks import HUNG, Mark, describe_row
 from dschat.utils.rl.rewards.scoring import Scorer
 from dschat.utils.rl.samples import Sample
 from dschat.utils.rl.schedule import Schedule
@@ -41,8 +44,29 @@ class RewardSources:
         )
 
 
-def _environment_scores(samples: Sequence[Sample]) -> list[float | None]:
-    return [sample.episode.reward if sample.episode else None for sample in samples]
+def _environment_scores(samples: Sequence[Sample]) -> list[Mark]:
+    marks = []
+    for row, sample in enumerate(samples):
+        assert sample.episode
+        marks.append(HUNG if sample.episode.reward_hung else {"score": sample.episode.reward})
+        if sample.episode.reward_hung:
+            log.warn("The environment's get_reward hangs on some episodes, which go unscored. The log names them.")
+            log.say(f"get_reward hung, so this episode has no score ({describe_row(samples, row)}).")
+    return marks
+
+
+def _trainer_state(state: LearningState, schedule: Schedule) -> SimpleNamespace:
+    """It has the fields of transformers' own, which a worker would take seconds to import."""
+    first_rank = ranks.rank() == 0
+    filled = TrainerState(
+        global_step=state.updates_done,
+        max_steps=schedule.updates,
+        epoch=schedule.position / schedule.prompts,
+        num_train_epochs=schedule.config.num_train_epochs,
+        is_world_process_zero=first_rank,
+        is_local_process_zero=first_rank,
+    )
+    return SimpleNamespace(**vars(filled))
 
 
 def _function_scorers(functions: RewardFunctions, state: LearningState, schedule: Schedule) -> list[Scorer]:
@@ -50,10 +74,7 @@ def _function_scorers(functions: RewardFunctions, state: LearningState, schedule
 
     @cache
     def started(*samples: Sample) -> Callable[[], list[tuple[Mark, ...]]]:
-        trainer_state = SimpleNamespace(
-            global_step=state.updates_done, max_steps=schedule.updates, epoch=schedule.position / schedule.prompts
-        )
-        return cache(functions.start(samples, trainer_state))
+        return cache(functions.start(samples, _trainer_state(state, schedule)))
 
     def scores(number: int, samples: Sequence[Sample]) -> Callable[[], list[Mark]]:
         wait_for_marks = started(*samples)

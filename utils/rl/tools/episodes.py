@@ -1,26 +1,30 @@
 """Episodes: after each turn of the actor, its calls are made, and their results are appended for the next turn."""
 
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from dschat.utils import log
 from dschat.utils.data.conversation import Conversation, Message, message
 from dschat.utils.data.format import Format
+from dschat.utils.data.responses import ResponseReader, ToolCall
 from dschat.utils.data.tokenizing import Encoded, Note, RowEncoder
-from dschat.utils.data.tool_turns import CUT_NOTE, ToolCall, ToolTurns
+from dschat.utils.data.tool_turns import CUT_NOTE, ToolTurns
 from dschat.utils.errors import UserError
-from dschat.utils.job.background import in_background
+from dschat.utils.job.background import wait_for_all
 from dschat.utils.model.files.tokenizer import BREAK
 from dschat.utils.rl.rewards.conventions import whole_row
+from dschat.utils.rl.rewards.marks import mostly_hangs
 from dschat.utils.rl.samples import Sample, Transcript
-from dschat.utils.rl.tools.toolbox import Toolbox
+from dschat.utils.rl.tools.toolbox import Desk, Result, Toolbox
 from dschat.utils.rollout.sampling import Answer, Sampling
 
 # Results may take this share of the tokens that an episode has left, so that the actor can still answer after a flood.
 RESULTS_SHARE = 0.75
 MAX_CHARACTERS_PER_TOKEN = 64  # With this bound, a huge result is cut before it is tokenized.
+Done = TypeVar("Done")
 
 
 @dataclass(frozen=True)
@@ -29,16 +33,21 @@ class ToolUse:
 
     toolbox: Toolbox
     turns: ToolTurns | None  # None for an environment that has no tools
+    reader: ResponseReader | None
     format: Format
     encoder: RowEncoder
     max_turns: int | None
 
     def with_observation(self, prompt: Encoded, asked: Conversation, observation: str) -> Encoded:
         """Returns the prompt with the text that the environment's `reset` has returned at its end."""
+        if not observation:
+            if not self.format.has_prompt(asked):
+                raise UserError(f"A row has no prompt, and the environment's reset gave none for {asked.row!r:.200}.")
+            return prompt
         if isinstance(asked.prompt, str):
             asked = replace(asked, prompt=asked.prompt + observation)
         else:
-            *earlier, last = asked.prompt
+            *earlier, last = asked.prompt or [message("user", "")]
             last = last | {"content": last["content"] + observation}
             asked = replace(asked, prompt=[*earlier, last])
         (encoded,) = self.encoder.encode([self.format.render(asked, answers=0)])
@@ -55,24 +64,40 @@ class ToolUse:
 class Play:
     """One episode. Its tokens are only ever appended to, so training sees what the sampler saw."""
 
-    def __init__(self, tool_use: ToolUse, prompt: Encoded, sampling: Sampling) -> None:
+    def __init__(self, tool_use: ToolUse, prompt: Encoded, sampling: Sampling, desk: Desk, seed: int = 0) -> None:
         self.tool_use = tool_use
         self.prompt = prompt
         self.sampling = sampling
+        self.desk = desk
+        self.seed = seed  # of the generators in the tools' workers
         self.asked = Conversation.from_json(prompt.asked)
         self.environment: Any = None
-        if tool_use.toolbox.factory:
-            row = {"prompt": self.asked.prompt} | whole_row(self.asked, prompt.columns)
-            self.environment, observation = tool_use.toolbox.new_environment(row)
-            if observation:
-                self.prompt = tool_use.with_observation(prompt, self.asked, observation)
-        self.tokens = list(self.prompt.tokens)
-        self.messages: list[Message] = []
+        self.tokens = list(prompt.tokens)
+        self.messages: list[Message] = []  # as the actor has read them
+        self.trl_messages: list[Message] = []  # the same, with the results as TRL gives them to reward functions
         self.replies: list[list[int]] = []  # the tokens that stand between one turn and the next
         self.calls = 0
-        self.failures = 0
+        self.failures: list[str] = []
         # If the last turn has calls, their results never came, as the turns or the tokens ran out.
         self.last_turn_has_calls = False
+        self.reward: float | None = None
+        self.reward_hung = False
+
+    def reset(self) -> str:
+        """Makes the episode's environment, and gives the text that it adds to the prompt."""
+        row = whole_row(self.asked, self.prompt.columns)
+        self.environment, observation = self.tool_use.toolbox.new_environment(self.desk, row, self.asked.prompt)
+        return observation
+
+    def observe(self, observation: str) -> None:
+        self.prompt = self.tool_use.with_observation(self.prompt, self.asked, observation)
+        self.tokens = list(self.prompt.tokens)
+
+    def score(self) -> None:
+        try:
+            self.reward = self.tool_use.toolbox.reward(self.desk, self.environment)
+        except TimeoutError:
+            self.reward_hung = True
 
     def reply(self, answer: Answer) -> Future[list[int] | None] | None:
         """Starts the reply to a turn that has stopped, or returns None if that turn is the last.
@@ -84,14 +109,15 @@ class Play:
         turns_taken = len(self.replies) + 1
         if not calls or turns_taken == self.tool_use.max_turns:
             return None
-        return in_background(partial(self._append_results, calls))
+        return self.desk.lane.submit(partial(self._append_results, calls))
 
     def _append_turn(self, answer: Answer) -> list[ToolCall]:
         """Appends a turn of the actor to the episode, and returns the calls in it."""
-        assert self.tool_use.turns
-        turn, calls = self.tool_use.turns.read(self.tokens, answer.tokens, self.sampling.stop_ids)
+        assert self.tool_use.reader
+        turn, calls = self.tool_use.reader.read(self.tokens, answer.tokens)
         self.tokens += answer.tokens
         self.messages.append(turn)
+        self.trl_messages.append(turn)
         return calls
 
     def _append_results(self, calls: list[ToolCall]) -> list[int] | None:
@@ -104,49 +130,74 @@ class Play:
             return None
 
         results = [self._make_call(call, tokens_per_result) for call in calls]
-        reply = self._reply_tokens(calls, results)
+        reply = self._reply_tokens(calls, [result.text for result in results])
         if len(reply) >= tokens_left:
             return None
         self.tokens += reply
         self.replies.append(reply)
-        for call, text in zip(calls, results, strict=True):
-            self.messages.append(message("tool", text.replace(BREAK, "")) | {"name": call.name})
+        for call, result in zip(calls, results, strict=True):
+            self.messages.append(message("tool", result.text.replace(BREAK, "")) | {"name": call.name})
+            self.trl_messages.append(message("tool", result.content) | {"name": call.name})
         return reply
 
     def _reply_tokens(self, calls: list[ToolCall], results: list[str]) -> list[int]:
         """Returns the tokens that would follow the actor's last turn, if its calls had these results."""
         assert self.tool_use.turns
         is_closed = self.tokens[-1] in self.sampling.stop_ids
-        return self.tool_use.turns.after_turn(
-            calls, results, template_kwargs=self.asked.template_kwargs, is_closed=is_closed
-        )
+        called = [call.name for call in calls]
+        return self.tool_use.turns.after_turn(called, results, self.asked.template_kwargs, is_closed=is_closed)
 
-    def _make_call(self, call: ToolCall, max_tokens: int) -> str:
+    def _make_call(self, call: ToolCall, max_tokens: int) -> Result:
         """Makes and counts one call. Returns its result or its error, cut to `max_tokens`."""
         assert self.tool_use.turns
-        text = ""
-        problem = call.problem
-        if not problem:
-            max_characters = MAX_CHARACTERS_PER_TOKEN * (max_tokens + 1)
-            returned = self.tool_use.toolbox.call(call.name, call.arguments, self.environment, max_characters)
-            text = returned.result
-            problem = returned.problem
-        if problem:
-            text = f"Error: {problem}"
-        result = self.tool_use.turns.fitted(text, max_tokens)
+        max_characters = MAX_CHARACTERS_PER_TOKEN * (max_tokens + 1)
+        seed = (self.seed + self.calls) % 2**32
+        result = self.tool_use.toolbox.call(self.desk, call, self.environment, max_characters, seed)
+        text = self.tool_use.turns.fitted(result.text, max_tokens)
+        is_cut = text.endswith(CUT_NOTE) and not result.text.endswith(CUT_NOTE)
+        if not result.failure and (is_cut or result.content is None):
+            result = Result(text, text.replace(BREAK, ""), "cut")
         self.calls += 1
-        if problem or result.endswith(CUT_NOTE):
-            self.failures += 1
-        return result
+        if result.failure:
+            self.failures.append(result.failure)
+        return result._replace(text=text)
 
     def completed(self, sample: Sample, last_turn: Answer) -> Sample:
         """Returns the episode's sample, with its transcript and the environment's reward."""
         if self.tool_use.turns and not last_turn.stopped:  # `reply` has seen only the turns that stopped
             self._append_turn(last_turn)
-        reward = self.tool_use.toolbox.reward(self.environment)
+        transcript = Transcript(
+            self.messages,
+            calls=self.calls,
+            failures=self.failures,
+            is_out_of_turns=self.last_turn_has_calls and len(self.replies) + 1 == self.tool_use.max_turns,
+            reward=self.reward,
+            reward_hung=self.reward_hung,
+        )
         return replace(
             sample,
-            episode=Transcript(self.messages, calls=self.calls, failures=self.failures, reward=reward),
+            episode=transcript,
+            messages=self.trl_messages or sample.messages,
             stopped=last_turn.stopped and not self.last_turn_has_calls,
             environment=self.environment,
+        )
+
+
+def _side_by_side(plays: Sequence[Play], work: Callable[[Play], Done]) -> list[Done]:
+    return wait_for_all([play.desk.lane.submit(partial(work, play)) for play in plays])
+
+
+def start_environments(plays: Sequence[Play]) -> None:
+    for play, observation in zip(plays, _side_by_side(plays, Play.reset), strict=True):
+        play.observe(observation)
+
+
+def score_environments(plays: Sequence[Play]) -> None:
+    _side_by_side(plays, Play.score)
+    hung = [play for play in plays if play.reward_hung]
+    if mostly_hangs(len(hung), len(plays), len(plays)):
+        toolbox = hung[0].tool_use.toolbox
+        raise UserError(
+            f"{toolbox.label}: get_reward took longer than --reward_timeout {toolbox.config.reward_timeout:g} s on "
+            f"{len(hung)} of {len(plays)} episodes."
         )
