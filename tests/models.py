@@ -24,11 +24,12 @@ from dschat.utils.rollout.scheduler import PAGE_TOKENS
 class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.names, self.largest_new = [], 0
+        self.names, self.largest_new, self.launches = [], 0, 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         self.names.append(function.__name__.partition(".")[0])
+        self.launches += not function.is_view and self.names[-1] != "_unsafe_view"
         if isinstance(result, torch.Tensor) and not function.is_view and not function._schema.is_mutable:
             self.largest_new = max(self.largest_new, result.nbytes)
         return result

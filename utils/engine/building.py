@@ -86,6 +86,8 @@ class Builder:
             log.say(f"Past {model.rope_switch} tokens, the {spec.role}'s rope changes, so sequences share no tokens.")
             short.paths = replace(short.paths, prefix_trees=False)
         line = f"The {spec.role} is {family_of(model.model).name}. Batches: {PACKINGS[short.paths.packing]}."
+        if short.paths.fla:
+            line += " Delta nets: fast path (fla)."
         if sampling and isinstance(short, LanguageModel):
             decoding = check_decoding(short, sampling, with_graphs=self.chunks.gather_actor)
             short.paths = replace(short.paths, decoding=decoding)

@@ -40,6 +40,7 @@ class Paths:
     rotary_kernel: bool = False
     prefix_trees: bool = False
     grouped_experts: bool = False
+    fla: bool = False  # whether delta nets run on the kernels of that package
     logit_scale: float = 1.0  # the model's logits are its head's times this,
     logit_cap: float = 0.0  # and then softly capped at this, unless it is 0
 
@@ -126,9 +127,9 @@ class PackedModel(nn.Module):
         """The ids and positions that are computed, and the attention and recurrence over them."""
         tree = self.tree_of(pack)
         if tree is None:
-            segments = Segments(pack.lengths, [-1] * len(pack.lengths), pack.ids.device)
+            segments = Segments(pack.lengths, [-1] * len(pack.lengths), pack.ids.device, self.paths.fla)
             return pack.ids, pack.positions, partial(self.attend, pack), segments
-        segments = Segments(tree.lengths, tree.parents, pack.ids.device)
+        segments = Segments(tree.lengths, tree.parents, pack.ids.device, self.paths.fla)
         return tree.ids, tree.positions, partial(self.attend_tree, pack, tree), segments
 
     def places(self, pack: Pack, tokens: Tensor) -> Tensor:

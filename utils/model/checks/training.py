@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dschat.utils import log
 from dschat.utils.errors import UserError, brief
 from dschat.utils.model import rotary
+from dschat.utils.model.checks.delta import check_fla
 from dschat.utils.model.checks.flash import check_flash, check_flash_over_trees
 from dschat.utils.model.checks.head import head_paths
 from dschat.utils.model.checks.probes import (
@@ -27,6 +28,8 @@ from dschat.utils.model.experts import expert_matrices, experts_run_by, fused_ex
 from dschat.utils.model.families import FAMILIES, family_code, family_of, layer_kinds, layers_of
 from dschat.utils.model.files.loading import place, sharing_copy
 from dschat.utils.model.packed import LanguageModel, PackedModel, Paths
+from dschat.utils.model.recurrence import fla_rule
+from dschat.utils.model.recurrence.hooks import is_recurrent
 from dschat.utils.model.states import trace_layers
 from dschat.utils.overriding import overridden
 from dschat.utils.packing import Pack
@@ -243,6 +246,8 @@ def _passing_paths(short: PackedModel, role: str, with_dropout: bool) -> Paths:
             paths = replace(paths, packing="varlen")
         if family_of(short.model).rotary:
             paths = replace(paths, rotary_kernel=_rotary_passes(short, role))
+        if is_recurrent(short.backbone) and fla_rule.is_installed():
+            paths = replace(paths, fla=_fla_passes(short, role))
     return replace(paths, prefix_trees=_trees_pass(paths, short, role))
 
 
@@ -274,6 +279,13 @@ def _rotary_passes(short: PackedModel, role: str) -> bool:
     reason = failure_of(lambda: check_rotary(short))
     if reason:
         log.warn(f"The rotary kernel failed its check for the {role} ({reason}); its own rotary runs instead.")
+    return not reason
+
+
+def _fla_passes(short: PackedModel, role: str) -> bool:
+    reason = failure_of(lambda: check_fla(short))
+    if reason:
+        log.warn(f"fla failed its check for the {role} ({reason}); the delta nets run in plain torch.")
     return not reason
 
 
