@@ -1,7 +1,5 @@
 """What a copy of step 3 can add: rewards for single tokens, and estimators."""
 
-import json
-
 import numpy as np
 import pytest
 import tiny
@@ -41,7 +39,7 @@ def test_ppo_puts_rewards_for_single_tokens_on_those_tokens(tmp_path, flags, mon
         rewards[-1] += 3
         by_hand = [sum(0.5**n * reward for n, reward in enumerate(rewards[at:])) for at in range(len(rewards))]
         torch.testing.assert_close(returns, torch.tensor(by_hand))
-        resumed = Experience.from_json(json.loads(json.dumps(sample.to_json())))
+        resumed = Experience.from_json(sample.to_json())
         np.testing.assert_array_equal(resumed.token_rewards, sample.token_rewards)
 
 

@@ -176,7 +176,7 @@ def test_the_schedule_foresees_which_samples_outlive_their_update(seed):
 
 def test_tokens_that_the_actor_did_not_choose_are_context_also_after_a_checkpoint():
     sample = Experience([5, 6, 7, 8, 9, 4], action_positions=[2, 5], stopped=True)
-    for one in (sample, Experience.from_json(json.loads(json.dumps(sample.to_json())))):
+    for one in (sample, Experience.from_json(sample.to_json())):
         assert (one.tokens, one.answer, one.prompt) == ([5, 6, 7, 8, 9, 4], [7, 4], [5, 6])
 
 

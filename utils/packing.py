@@ -2,12 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dschat.utils.prefixes import Tokens, is_worth_sharing, neighbours
+
+
+@cache
+def _shared_ids(count: int) -> np.ndarray:
+    return np.arange(count).astype(object)
+
+
+def token_list(ids: np.ndarray) -> list[Any]:
+    """As `tolist`, but equal ids share one Python object, so a token takes 8 bytes and not 40."""
+    return _shared_ids(1 << int(ids.max(initial=0)).bit_length())[ids].tolist()
 
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dschat.utils.packing import on_device
+from dschat.utils.packing import on_device, token_list
 
 # A sample that waits for a later update has been scored and logged, so a checkpoint need not hold these.
 NOT_IN_CHECKPOINTS = ("conversation", "asked", "completion", "messages", "episode", "environment", "scores", "details")
@@ -43,6 +43,7 @@ class Sample:
     answer_text: str = ""  # without special tokens; of an episode, the last turn alone
     columns: str = "{}"  # the prompt's other columns, as JSON
     sampler_logprobs: np.ndarray | None = None
+    carried_tokens: int = 0  # how many of the first actions were drawn before an earlier update, under --round_tokens
     conversation: str = ""  # the prompt's, as JSON, if the reward model must lay it out in a format of its own
     asked: str = ""  # the prompt's conversation as its row has it, as JSON, for reward functions
     completion: str = ""  # all the text after the prompt, with tags that are special tokens
@@ -101,18 +102,24 @@ class Experience(Sample):
 
     def to_json(self) -> dict[str, Any]:
         """In the layout that checkpoints have. `chosen` is there only if the actions have gaps between them."""
-        stored: dict[str, Any] = {"prompt": self.prompt, "answer": self.after_prompt}
-        if len(self.after_prompt) != len(self.action_positions):
-            stored["chosen"] = [int(position) for position in self.action_positions]
+        stored: dict[str, Any] = {
+            "prompt": np.array(self.prompt, np.int32),
+            "answer": np.array(self.after_prompt, np.int32),
+        }
+        if len(stored["answer"]) != len(self.action_positions):
+            stored["chosen"] = np.array(self.action_positions, np.int32)
         for name, value in vars(self).items():
             if name not in ("tokens", "action_positions", *NOT_IN_CHECKPOINTS):
-                stored[name] = value.tolist() if isinstance(value, np.ndarray) else value
+                stored[name] = value
         return stored
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Experience":
-        tokens = stored["prompt"] + stored["answer"]
-        action_positions = stored.get("chosen", range(len(stored["prompt"]), len(tokens)))
+        """Checkpoints before version 3 have lists in place of the arrays."""
+        tokens = token_list(np.concatenate([stored["prompt"], stored["answer"]]))
+        action_positions: Sequence[int] = range(len(stored["prompt"]), len(tokens))
+        if "chosen" in stored:
+            action_positions = token_list(np.asarray(stored["chosen"]))
         fields: dict[str, Any] = {}
         for name, value in stored.items():
             if name not in ("prompt", "answer", "chosen"):

@@ -144,8 +144,7 @@ class Schedule:
         return [batch for _, batch in taken]
 
     def state(self) -> dict[str, Any]:
-        rounds = [vars(round) | {"samples": [sample.to_json() for sample in round.samples]} for round in self.rounds]
-        return {"position": self.position, "rounds": rounds}
+        return {"position": self.position, "rounds": [vars(round) for round in self.rounds]}
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.position = state["position"]

@@ -25,8 +25,9 @@ from dschat.utils.job.background import in_background
 from dschat.utils.job.rescue import Gather
 from dschat.utils.model.files.source import read_tensors
 from dschat.utils.model.files.weight_files import flush_to_disk, write_shards
+from dschat.utils.runtime.progress_files import ARRAYS, PROGRESS, read_progress, write_progress
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 INDEX = "pieces.json"
 
 
@@ -103,7 +104,7 @@ class Checkpoint:
                 part.load_pieces(self._pieces_for(role, part), migrations.completed_counters(counters[role]))
             else:
                 self._restore_version_1(role, part)
-        return migrations.completed_progress(json.loads((self.folder / "progress.json").read_bytes()))
+        return migrations.completed_progress(read_progress(self.folder))
 
     def _pieces_for(self, role: str, part: Resumable) -> Pieces:
         """A role's pieces, under the names that its parameters have today."""
@@ -197,7 +198,7 @@ def save_checkpoint(
             if leftover.suffix in (".partial", ".discarded", ".damaged"):
                 shutil.rmtree(leftover)
         partial.mkdir(parents=True)
-        (partial / "progress.json").write_text(json.dumps(progress))
+        write_progress(progress, partial)
 
     def write() -> dict[str, str]:
         if not partial.exists():
@@ -206,7 +207,7 @@ def save_checkpoint(
         _write_pieces(parts, rank_folder)
         written = list(rank_folder.iterdir())
         if is_first:
-            written.append(partial / "progress.json")
+            written += [partial / PROGRESS, partial / ARRAYS]
         folders = {file.parent for file in written}
         flushed = in_background(lambda: list(map(flush_to_disk, [*written, *folders])))
         digests = {str(file.relative_to(partial)): file_digest(file) for file in written}  # while the disk is busy

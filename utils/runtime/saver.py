@@ -1,6 +1,5 @@
 """When checkpoints are written: between updates, and from the last finished update when a run cannot go on."""
 
-import pickle
 import shutil
 import sys
 import time
@@ -14,6 +13,7 @@ from dschat.utils.errors import Diverged, RunError
 from dschat.utils.job import ranks, rescue, watchdog
 from dschat.utils.job.rescue import Gather, Rescued
 from dschat.utils.runtime import checkpoints
+from dschat.utils.runtime.progress_files import snapshot
 
 LAG_S = 2.0  # for a rank that is about to finish the update after which another has failed
 
@@ -22,7 +22,7 @@ class Boundary(NamedTuple):
     """What the next update will change before it reaches the weights, as it stood when the last one ended."""
 
     manifest: dict[str, Any]
-    progress: bytes
+    progress: dict[str, Any]
     counters: list[dict[str, Any]]
 
 
@@ -43,7 +43,7 @@ class Saver:
         self.keep = keep
         self.description = description
         self.saved_step = saved_step
-        self._boundary = Boundary({}, b"", [])
+        self._boundary = Boundary({}, {}, [])
         self._has_failed = False
         self._saved_at = time.monotonic()
 
@@ -51,7 +51,7 @@ class Saver:
         return [part.counters() for part in self.parts.values()]
 
     def mark(self, manifest: dict[str, Any], progress: dict[str, Any]) -> None:
-        self._boundary = Boundary(manifest, pickle.dumps(progress), self._counters())
+        self._boundary = Boundary(manifest, snapshot(progress), self._counters())
 
     def save(self) -> None:
         watchdog.enter("saving a checkpoint")
@@ -82,9 +82,10 @@ class Saver:
 
     def _write(self, boundary: Boundary, gather: Gather) -> Path:
         manifest = self.description() | boundary.manifest
-        progress = pickle.loads(boundary.progress)
         keep = sys.maxsize if manifest["doubts"] else self.keep  # weights that may have diverged displace no others
-        folder = checkpoints.save_checkpoint(self.folder, manifest, self.parts, progress, keep=keep, gather=gather)
+        folder = checkpoints.save_checkpoint(
+            self.folder, manifest, self.parts, boundary.progress, keep=keep, gather=gather
+        )
         self.saved_step = manifest["step"]
         return folder
 
