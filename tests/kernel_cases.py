@@ -33,39 +33,39 @@ DELTA_SHAPES = [(2, 4, 128, 128), (3, 3, 24, 40)]
 ROTARY_SHAPES = [(16, 16, 256, 64), (3, 3, 80, 20), (36, 4, 128, 128), (64, 8, 128, 128)]
 
 
-def compare(heads, kv_heads, dim, window, splits, dtype, device):
+def compare(heads, kv_heads, dim, window, splits, dtype, device, width=1):
     """The kernel and its twin, on shuffled pages of which two rows share one, against attention written out."""
     from dschat.utils.model.kernels.decode_kernel import decode_attention
 
     torch.manual_seed(0)
-    positions, like = [0, 1, 70, 199], {"dtype": dtype, "device": device}
-    query, key, value = torch.randn(4, heads + 2 * kv_heads, dim, **like).split([heads, kv_heads, kv_heads], 1)
-    table, wanted = torch.randperm(28).view(4, 7), []
+    positions, lengths, like = [0, 1, 62, 199], [width, 1, width, max(1, width - 1)], {"dtype": dtype, "device": device}
+    query, key, value = torch.randn(4 * width, heads + 2 * kv_heads, dim, **like).split([heads, kv_heads, kv_heads], 1)
+    table, wanted = 1 + torch.randperm(28).view(4, 7), {}
     table[3, 0], sinks = table[2, 0], 3 * torch.randn(heads, device=device) if dim == 64 else None
-    pages = torch.full((2, 28, kv_heads, 32, dim), torch.nan, **like)
+    pages = torch.full((2, 29, kv_heads, 32, dim), torch.nan, **like)
     for row, position in enumerate(positions):
         for at in range(position):
             pages[:, int(table[row, at // 32]), :, at % 32].normal_()
     after = pages.clone()
-    for row, position in enumerate(positions):
-        after[:, int(table[row, position // 32]), :, position % 32] = torch.stack([key[row], value[row]])
-        seen = after[:, table[row].tolist()].transpose(1, 2).flatten(2, 3)[:, :, : position + 1][:, :, -window:]
-        keys, values = seen.float().repeat_interleave(heads // kv_heads, 1)
-        scores = query[row, :, None].float() @ keys.mT * dim**-0.5
-        scores = scores if sinks is None else torch.cat([scores, sinks[:, None, None]], 2)
-        wanted.append((scores.softmax(2)[..., : keys.shape[1]] @ values)[:, 0])
+    for row, (first, length) in enumerate(zip(positions, lengths, strict=True)):
+        for token, position in enumerate(range(first, first + length), row * width):
+            after[:, int(table[row, position // 32]), :, position % 32] = torch.stack([key[token], value[token]])
+            seen = after[:, table[row].tolist()].transpose(1, 2).flatten(2, 3)[:, :, : position + 1][:, :, -window:]
+            keys, values = seen.float().repeat_interleave(heads // kv_heads, 1)
+            scores = query[token, :, None].float() @ keys.mT * dim**-0.5
+            scores = scores if sinks is None else torch.cat([scores, sinks[:, None, None]], 2)
+            wanted[token] = (scores.softmax(2)[..., : keys.shape[1]] @ values)[:, 0]
 
-    position, table, twin = torch.tensor(positions, device=device), table.int().to(device), pages.nan_to_num()
+    places, table, twin = torch.tensor([positions, lengths], device=device), table.int().to(device), pages.nan_to_num()
     tolerance = 1e-4 if dtype == torch.float32 else 3e-2
+    call = Heads(None, query, key, value, dim**-0.5, window, 0.0, sinks)
     for found, stored in (
-        (decode_attention(query, key, value, *pages, position, dim**-0.5, window, splits, table, sinks), pages),
-        (
-            attend_pages(Heads(None, query, key, value, dim**-0.5, window, 0.0, sinks), *twin, position, table, 200),
-            twin,
-        ),
+        (decode_attention(query, key, value, *pages, *places, dim**-0.5, window, splits, table, sinks), pages),
+        (attend_pages(call, *twin, *places, table, 224), twin),
     ):
-        torch.testing.assert_close(found.float(), torch.stack(wanted), atol=tolerance, rtol=tolerance)
-        assert torch.equal(stored.nan_to_num(), after.nan_to_num())
+        counted = found[list(wanted)].float()
+        torch.testing.assert_close(counted, torch.stack(list(wanted.values())), atol=tolerance, rtol=tolerance)
+        assert found.isfinite().all() and torch.equal(stored.nan_to_num()[:, 1:], after.nan_to_num()[:, 1:])
 
 
 def compare_delta(key_heads, heads, key_dim, value_dim, dtype, device):
@@ -147,8 +147,9 @@ def compare_family(family):
 
 def interpret():
     for shape in SHAPES:
-        for splits in (1, 4):
-            compare(*shape, splits, torch.float32, "cpu")
+        for splits, width in ((1, 1), (4, 1), (None, 4)):
+            compare(*shape, splits, torch.float32, "cpu", width)
+    compare(4, 2, 16, 3, 1, torch.float32, "cpu", width=16)  # a window that is shorter than the new tokens
     for shape in ROTARY_SHAPES:
         compare_rotary(*shape, torch.float32, "cpu")
     for shape in DELTA_SHAPES:
@@ -166,7 +167,7 @@ def compile_for_cards():
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    from dschat.utils.model.kernels.decode_kernel import decode_attention
+    from dschat.utils.model.kernels import decode_kernel
     from dschat.utils.model.kernels.delta_kernel import delta_step
     from dschat.utils.model.kernels.rotary_kernel import turn
     from dschat.utils.model.kernels.rounding_kernel import add_small as add_small_kernel
@@ -179,11 +180,15 @@ def compile_for_cards():
         card.get_current_target.return_value = GPUTarget("cuda", capability, 32)
         driver.set_active(card)
         compiled.clear()
-        for (heads, kv_heads, dim, window), splits in ((SHAPES[0], 1), (SHAPES[1], 4), (SHAPES[4], 1), (SHAPES[5], 1)):
-            new = torch.empty(4, heads + 2 * kv_heads, dim).bfloat16().split([heads, kv_heads, kv_heads], 1)
+        decode_kernel._shared_bytes = lambda _, size=shared_bytes: size
+        qwen3 = (32, 8, 128, 0)
+        cases = [(SHAPES[0], 1, 1), (SHAPES[1], 4, 1), (SHAPES[4], 1, 1), (SHAPES[5], 1, 4), (qwen3, 4, 8)]
+        for (heads, kv_heads, dim, window), splits, width in cases:
+            new = torch.empty(4 * width, heads + 2 * kv_heads, dim).bfloat16().split([heads, kv_heads, kv_heads], 1)
             caches = torch.empty(2, 4, kv_heads, 32, dim).bfloat16()
             table, sinks = torch.zeros(4, 7).int(), torch.zeros(heads) if window else None
-            decode_attention(*new, *caches, torch.zeros(4).long(), 0.1, window, splits, table, sinks)
+            decode_kernel.decode_attention(*new, *caches, *torch.zeros(2, 4).long(), 0.1, window, splits, table, sinks)
+        assert "memdesc<2x64x128xbf16" in compiled[-2].asm["ttgir"]  # the next keys are fetched while these are used
         new, rates = torch.empty(3, 4, 32, 128).bfloat16(), torch.empty(2, 4, 32)
         delta_step(*new, *rates, torch.empty(4, 32, 128, 128), *torch.zeros(2, 4).long())
         for heads, kv_heads, dim, turned in ROTARY_SHAPES[::2]:
@@ -193,10 +198,10 @@ def compile_for_cards():
             weight = torch.empty(128, 4096, dtype=dtype)
             add_update(weight, weight.new_empty(128, rank), weight.new_empty(rank, 4096), 0.5, key=-7, start=0, sign=1)
             add_small_kernel(weight, weight)
-        assert len(compiled) == 12
+        assert len(compiled) == 14
         for kernel in compiled:
             assert "tt.divisibility" in kernel.asm["ttir"] and kernel.metadata.shared <= shared_bytes
-            if kernel.name == "_attend":  # the next keys and values are fetched while these are used
+            if kernel.name == "_attend":
                 assert len(re.findall(r"async_copy_global_to_local.*bf16", kernel.asm["ttgir"])) >= 4
             with tempfile.NamedTemporaryFile() as binary:
                 binary.write(kernel.asm["cubin"]), binary.flush()
@@ -209,12 +214,14 @@ def broken_kernels():
     from dschat.utils.model.kernels.decode_kernel import decode_attention
 
     def wrong(times=1, last=None, only_at=None, stores=True, reads_table=True):
-        def kernel(query, key, value, keys, values, position, scale, window, splits, table, sinks=None):
+        def kernel(query, key, value, keys, values, position, length, scale, window, splits, table, sinks=None):
             if only_at in (None, splits):
                 scale, window = scale * times, last or window
                 keys, values = (keys, values) if stores else (keys.clone(), values.clone())
                 table = table if reads_table else table.sort().values
-            return decode_attention(query, key, value, keys, values, position, scale, window, splits, table, sinks)
+            return decode_attention(
+                query, key, value, keys, values, position, length, scale, window, splits, table, sinks
+            )
 
         return kernel
 

@@ -76,13 +76,13 @@ def written_out(model, request, sampling, reply=lambda turns: None, is_stop=lamb
     ("slots", "cache_tokens", "prefill_tokens", "evicts"),
     [(24, 0, 4096, False), (1, 0, 1, False), (5, 9999, 60, False), (24, 150, 4096, True), (7, 1, 40, True)],
 )
-@pytest.mark.parametrize("pace", ["cpu", "card"])
-def test_answers_are_the_recorded_ones_for_any_slots_and_pool(
-    rollouts, monkeypatch, slots, cache_tokens, prefill_tokens, evicts, pace
+@pytest.mark.parametrize(("pace", "drafts"), [("cpu", 0), ("card", None), ("cpu", 7), ("card", 3)])
+def test_answers_are_the_recorded_ones_for_any_slots_pool_and_drafts(
+    rollouts, monkeypatch, slots, cache_tokens, prefill_tokens, evicts, pace, drafts
 ):
     if pace == "card":
         at_a_cards_pace(monkeypatch)
-    chunks = Chunks(rollout_rows=slots, cache_tokens=cache_tokens, prefill_tokens=prefill_tokens)
+    chunks = Chunks(rollout_rows=slots, cache_tokens=cache_tokens, prefill_tokens=prefill_tokens, draft_tokens=drafts)
     sampler = Sampler(recorded_answers.actor(), chunks)
     answers = models.answered(sampler, recorded_answers.requests())
     assert [answer.tokens for answer in answers] == RECORDED
@@ -95,7 +95,7 @@ def test_256_rows_of_spread_lengths_keep_16_slots_busy(monkeypatch, pace):
     if pace == "card":
         at_a_cards_pace(monkeypatch)
     model = recorded_answers.actor()
-    monkeypatch.setattr(PagedCache, "next_logits", lambda _, token, *__: torch.zeros(len(token), model.vocabulary))
+    monkeypatch.setattr(PagedCache, "next_logits", lambda _, token, *__: torch.zeros(token.numel(), model.vocabulary))
     sampler = Sampler(model, Chunks(rollout_rows=16))
     answers = [group[0] for group in sampler.sample([[5, 6]] * 256, Sampling(128, tuple(range(6))))]
     lengths = [len(answer.tokens) for answer in answers]
@@ -128,7 +128,9 @@ def test_episodes_go_on_from_their_pages_as_if_written_out(model, rollouts, monk
     elif way == "stop strings":  # found up to 16 steps late, so the row is cut back
         at_a_cards_pace(monkeypatch)
         is_stop = lambda turn: turn[-1] > 250  # noqa: E731
-        sampling = replace(sampling, find_stop=lambda _, own: next((n + 1 for n, t in enumerate(own) if t > 250), None))
+        sampling = replace(
+            sampling, find_stop=lambda _, own, __: next((n + 1 for n, t in enumerate(own) if t > 250), None)
+        )
     paths = {"no trees": {"prefix_trees": False}, "plain": {"decoding": "plain"}}
     monkeypatch.setattr(model, "paths", replace(model.paths, **paths.get(way, {})))
     requests = [
@@ -148,6 +150,38 @@ def test_episodes_go_on_from_their_pages_as_if_written_out(model, rollouts, monk
         wanted, logprobs = written_out(model, request, sampling, partial(tool_output, number), is_stop)
         assert [turn.tokens for turn in turns] == wanted
         np.testing.assert_allclose(np.concatenate([turn.logprobs for turn in turns]), logprobs, atol=1e-4, rtol=1e-4)
+
+
+def test_episodes_on_the_plain_path_decode_together_wherever_their_turns_begin(actor, monkeypatch):
+    model = models.load(actor)
+    requests = [Request(text, SAMPLING, index) for index, text in enumerate(models.texts([5] * 40))]
+    steps, tokens = {}, {}
+    for decoding in ("cache", "plain"):
+        model.paths = replace(model.paths, decoding=decoding)
+        sampler = models.sampler(model, rollout_rows=40)
+        episodes = models.played(sampler, requests, lambda number, _: promised([50] * (1 + number % 7)))
+        steps[decoding], tokens[decoding] = sampler.decode_steps, [[t.tokens for t in turns] for turns in episodes]
+    assert tokens["plain"] == tokens["cache"] and max(map(len, tokens["plain"])) > 3
+    assert steps["plain"] <= 3 * SAMPLING.max_tokens
+
+
+@pytest.mark.parametrize("decoding", ["cache", "plain"])
+def test_an_answer_that_pauses_and_goes_on_is_the_unbroken_one(model, monkeypatch, decoding):
+    monkeypatch.setattr(model, "paths", replace(model.paths, decoding=decoding))
+    sampler, sampling = models.sampler(model, rollout_rows=3), replace(SAMPLING, stop_ids=tuple(range(12)))
+    requests = [Request(text, sampling, index) for index, text in enumerate(models.texts((1, 6, 13, 2, 9)))]
+    answers = dict.fromkeys(range(5))
+    for round in range(1, 6):
+        paused = [n for n, answer in answers.items() if not answer or answer.finish_reason == "paused"]
+        episodes = {n: sampler.add(requests[n], begun=answers[n], budget=7) for n in paused}
+        sampler.finish()
+        answers |= {n: episode.turns[0] for n, episode in episodes.items()}
+        assert all(len(a.tokens) == 7 * round for a in answers.values() if a.finish_reason == "paused")
+    assert max(len(answer.tokens) for answer in answers.values()) > 14
+    for request, answer in zip(requests, answers.values(), strict=True):
+        (tokens,), logprobs = written_out(model, request, sampling)
+        assert answer.tokens == tokens and answer.finish_reason != "paused"
+        np.testing.assert_allclose(answer.logprobs, logprobs, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("model", FAMILIES[:-1], indirect=True)  # under longrope, long and short rows decode apart
@@ -189,11 +223,11 @@ def test_how_long_a_tool_takes_changes_neither_the_steps_nor_a_bit_of_the_answer
 def test_a_rollout_that_runs_out_of_memory_goes_on_with_half_and_gives_the_same(monkeypatch):
     step, calls = Slots.step, []
 
-    def cramped(slots, count):
+    def cramped(slots, count, width):
         calls.append(count)
         if count > 6 and len(calls) > 3:
             raise torch.OutOfMemoryError
-        step(slots, count)
+        step(slots, count, width)
 
     monkeypatch.setattr(Slots, "step", cramped)
     sampler = Sampler(recorded_answers.actor(), Chunks(rollout_rows=12))

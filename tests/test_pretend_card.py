@@ -110,17 +110,17 @@ def test_refill_needs_no_new_capture_and_only_a_look_waits_for_the_card(small):
 
 def test_the_last_rows_of_a_rollout_replay_a_smaller_graph(small, monkeypatch):
     model, step, counts = models.load(small[0], torch.bfloat16, CUDA), Slots.step, set()
-    monkeypatch.setattr(Slots, "step", lambda slots, count, **own: counts.add(count) or step(slots, count, **own))
+    monkeypatch.setattr(Slots, "step", lambda slots, count, *a, **k: counts.add(count) or step(slots, count, *a, **k))
     models.answer(model, [[5]] * 64, Sampling(128, tuple(range(20))), rollout_rows=64)
-    assert counts == {64, 32, 16}
+    assert counts == {64, 32, 16, 8, 4}
 
 
 def test_a_step_on_the_shards_never_waits_for_the_card(flags_for, monkeypatch, capsys):
     step, waits = Slots.step, []
 
-    def counted(slots, count):
+    def counted(slots, count, width):
         before = card.syncs.total()
-        step(slots, count)
+        step(slots, count, width)
         waits.append(card.syncs.total() - before)
 
     monkeypatch.setattr(Slots, "step", counted)

@@ -65,22 +65,35 @@ def play(seed, monkeypatch):
     prompts = [draw.choices([1, 2], [9, 1], k=draw.randint(1, 20)) for _ in range(draw.randint(1, 6))]
     rows = [PagedRow(list(own), len(own) + draw.randint(1, 30)) for own in prompts for _ in range(draw.randint(1, 4))]
     windows = draw.choice([[0], [draw.randint(1, 12)], [0, draw.randint(1, 12)], [0, RECURRENT]])
-    pages = PageScheduler(rows, slots := draw.randint(1, 8), draw.choice([0, 1, 60, 120]), windows)
+    pages = PageScheduler(rows, slots := draw.randint(1, 8), cache_tokens := draw.choice([0, 1, 60, 120]), windows)
+    evictions, width = 0, 1 if RECURRENT in windows else draw.choice([1, 2, 4])
     memory, ended, ahead = Memory(pages, size), [], draw.choice([0, 30])
     for _ in range(3000):
+        if pages.waiting and not pages.parked and draw.random() < 0.02:
+            # As under carry-over: all rows pause, and a new round takes them up with what they have drawn.
+            unfinished = [*pages.held, *pages.waiting]
+            rows = [*ended, *(PagedRow(list(row.tokens), row.limit) for row in unfinished)]
+            evictions += pages.evictions
+            pages = PageScheduler(rows[len(ended) :], slots, cache_tokens, windows)
+            memory = Memory(pages, size)
         if pages.wants_prefill:
             due = pages.admit(ahead)
             for prefill in draw.sample(due, len(due)):
                 memory.prefill(*prefill)
-        running = pages.reserve(steps := draw.randint(1, 5))
+        running = pages.reserve(width * (steps := draw.randint(1, 5)))
         memory.audit()
         assert len(running) <= slots and (running or pages.parked or not pages.waiting)
         for row in running:
-            drawn = draw.choices([1, 2], k=min(draw.choice([steps] * 5 + [1]), row.room))
-            for count in range(len(drawn)):
-                memory.step(row, row.tokens + drawn[:count])
+            drawn, stops = [], draw.random() < 1 / 6
+            for _ in range(1 if stops else steps):
+                fed = min(width, row.room - len(drawn))
+                kept = draw.choices([1, 2], k=draw.randint(min(1, fed), fed))
+                drafts = kept[:-1] + [9] * (fed - len(kept))  # the wrong ones are cached too, and must never be read
+                for count in range(fed):
+                    memory.step(row, row.tokens + drawn + drafts[:count])
+                drawn += kept
             pages.advance(row, drawn)
-            if len(drawn) < steps or not row.room:
+            if stops or not row.room:
                 pages.park(row)
         for row in [row for row in pages.parked if draw.random() < 0.5]:
             kept, more = max(1, len(row.tokens) - draw.choice([0, 0, 3, 9])), [3] * draw.randint(0, 9)
@@ -92,7 +105,7 @@ def play(seed, monkeypatch):
         if len(ended) == len(rows):
             break
     assert set(ended) == set(rows) and not any(pool.users for pool in pages.pools.values())
-    return pages.evictions
+    return evictions + pages.evictions
 
 
 def test_no_page_is_lost_or_written_while_shared_or_read_once_freed_and_every_row_ends(monkeypatch):
@@ -120,6 +133,19 @@ def test_a_sliding_window_keeps_a_few_pages_however_long_the_row():
 def test_rows_are_prefilled_ahead_of_the_slots_within_a_budget(ahead, admitted):
     pages = PageScheduler([PagedRow([n] * 10, limit=20) for n in range(10)], 2, 9999)
     assert len(pages.admit(ahead)) == admitted and len(pages.reserve(1)) == 2 and not pages.wants_prefill
+
+
+def test_pages_are_left_free_for_running_rows_by_the_lengths_seen_so_far():
+    def admitted_after(drawn_tokens):
+        """Of rows that take a page each, into 100 pages."""
+        pages = PageScheduler([PagedRow([n] * 32, limit=3000) for n in range(200)], 5, 3200)
+        pages.admit(0)
+        for row in pages.reserve(drawn_tokens):
+            pages.advance(row, [7] * drawn_tokens), pages.park(row), pages.end(row)
+        return len(pages.admit(9999))
+
+    assert admitted_after(1) == 100 - 6  # a page for each row that grows, and for the newcomer
+    assert admitted_after(64) == 100 - 4 * 2 and admitted_after(500) == 100 - 10
 
 
 def test_the_plans_full_cache_holds_every_row_whatever_the_prompts_lengths():

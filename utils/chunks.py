@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+MAX_DRAFT_TOKENS = 7
+
 
 @dataclass
 class Chunks:
@@ -21,5 +23,6 @@ class Chunks:
     cache_tokens: int = 0  # the most that the KV cache may grow to; 0 allows every slot its full length
     # An actor that is not gathered may decode on its shards: activations travel, and not each layer for each token.
     on_shards: bool = False
+    draft_tokens: int | None = None  # that each row drafts in a decode step; None leaves it to the counts
     # Gradients are summed in fp32 where there are so many micro-batches that 16 bits would lose some.
     fp32_sums: bool = False

@@ -111,7 +111,7 @@ def _training_pass(model: LanguageModel, workload: Workload) -> Operations:
 @torch.no_grad()
 def _decode_step(model: LanguageModel, workload: Workload) -> Operations:
     cache = PagedCache(model, states_of(model, META), PAGE_TOKENS, META)
-    cache.next_logits = lambda token, position, *_: model.head(model.run_backbone(token, position, attend))
+    cache.next_logits = lambda token, position, *_: model.head(model.run_backbone(token[:, 0], position, attend))
     slots = Slots(cache, Sampling(2, (0,)), workload.sequences, table_pages=1)
     with Operations() as operations:
         slots.step(slots.count)

@@ -86,7 +86,12 @@ def install():
         "device_count": int(os.environ.get("WORLD_SIZE", "1")),
         "get_device_name": NAME,
         "get_device_properties": MagicMock(
-            total_memory=card.total, major=9, minor=0, memory_clock_rate=2_619_000, memory_bus_width=5120
+            total_memory=card.total,
+            major=9,
+            minor=0,
+            memory_clock_rate=2_619_000,
+            memory_bus_width=5120,
+            shared_memory_per_block_optin=227 * 1024,
         ),
         "memory_stats": {},
         "current_stream": Stream(),

@@ -109,14 +109,19 @@ def _one_launch(stand_in):
 
 
 @_one_launch
-def decode_attention(query, key, value, keys, values, position, scale, window, splits, table, sinks=None):
+def decode_attention(query, key, value, keys, values, position, length, scale, window, splits, table, sinks=None):
     assert keys.is_contiguous() and values.is_contiguous() and all(t.stride(2) == 1 for t in (query, key, value))
+    assert table.dtype == torch.int32 and (table.stride(1) == 1 or table.shape[1] == 1)
+    assert position.is_contiguous() and length.is_contiguous() and len(query) <= 16 * len(table)
     card.counts["decode kernel"] += 1
-    rows, page_tokens = torch.arange(len(query), device=query.device), keys.shape[2]
-    assert table.dtype == torch.int32 and (table.stride(1) == 1 or table.shape[1] == 1) and position.is_contiguous()
-    own = table[rows, position // page_tokens], slice(None), position % page_tokens
+    width, page_tokens = len(query) // len(table), keys.shape[2]
+    rows = torch.arange(len(query), device=query.device) // width
+    ahead = torch.arange(len(query), device=query.device) % width
+    is_stored = ahead < length[rows]
+    position = position[rows] + ahead * is_stored
+    own = table[rows, position // page_tokens] * is_stored, slice(None), position % page_tokens
     keys[own], values[own] = key, value
-    keys, values = (cache[table].transpose(1, 2).flatten(2, 3) for cache in (keys, values))
+    keys, values = (cache[table[rows]].transpose(1, 2).flatten(2, 3) for cache in (keys, values))
     slots = torch.arange(keys.shape[2], device=query.device)
     age = position[:, None] - slots
     hidden = ((age < 0) | (age >= (window or len(slots))))[:, None, None]

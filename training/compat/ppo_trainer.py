@@ -186,7 +186,7 @@ class DeepSpeedPPOTrainer(PaddedMaths):
 
     def _has_stopped(self, prompt: list[int], answer: list[int]) -> bool:
         sampling = self._models.sampling
-        return answer[-1] in sampling.stop_ids or bool(sampling.find_stop and sampling.find_stop(prompt, answer))
+        return answer[-1] in sampling.stop_ids or bool(sampling.find_stop and sampling.find_stop(prompt, answer, 0))
 
     def generate_experience(self, prompts: Tensor, mask: Tensor, step: int) -> dict[str, Tensor]:
         """Answers padded prompts. The result has a row for each that `_generate_sequence` gives with an answer."""

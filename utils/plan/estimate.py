@@ -18,6 +18,7 @@ from dschat.utils.plan.footprint import Footprint, footprint
 from dschat.utils.plan.machine import GIB, Machine
 from dschat.utils.plan.workload import RolloutLoad, Workload
 from dschat.utils.rollout.decode_loop import GROWTH
+from dschat.utils.rollout.draft_policy import most_step_tokens
 from dschat.utils.rollout.scheduler import PAGE_TOKENS, states_for
 
 LOAD = "load"
@@ -35,6 +36,7 @@ PARTS = (
     "reward",
     "critic",
     "EMA",
+    "samples",
     "towers",
     "KV cache",
     "recurrent states",
@@ -51,6 +53,8 @@ PARTS = (
 PROCESS_BYTES_ON_CPU = 0.62 * GIB
 PROCESS_BYTES_WITH_CUDA = 3.0 * GIB
 FP32_BYTES = 4
+# A token of a sample takes a place in a list, up to five numbers in fp32, and its text twice over.
+SAMPLE_BYTES_PER_TOKEN = 8 + 5 * FP32_BYTES + 2 * 4
 ADAM_MOMENT_BYTES = 2 * FP32_BYTES
 PhaseBytes = dict[str, Counter[str]]  # bytes by phase, then part
 
@@ -399,6 +403,8 @@ class Estimator:
         slots = min(rollouts.rows, chunks.rollout_rows)
         self._add_cache(rollouts, chunks, slots)
         self._add_decoding_activations(rollouts, chunks, slots)
+        all_tokens = rollouts.rows * self.machine.ranks * self.workload.sequence_tokens  # every rank holds them all
+        self._add("samples", all_tokens * SAMPLE_BYTES_PER_TOKEN, *self.phases[1:], on_host=True)
         is_sharded = self.workload.main.zero_stage == 3
         if is_sharded:
             self._add_gathered_actor(chunks)
@@ -431,15 +437,22 @@ class Estimator:
         prefill_tokens = slots * rollouts.prompt_tokens
         if actor.packs:  # An evicted row is prefilled with its answer so far.
             prefill_tokens = min(rollouts.rows * length, max(chunks.prefill_tokens, length))
-        rows_of_all_ranks = slots * self.machine.ranks if chunks.on_shards else 0
-        working = self._working_bytes(actor, max(prefill_tokens, rows_of_all_ranks))
-        sampling_per_row = actor.vocabulary * 24
-        logits = slots * sampling_per_row + rows_of_all_ranks * actor.vocabulary * FP32_BYTES
+        step_tokens = self._step_tokens(chunks, slots)
+        tokens_of_all_ranks = step_tokens * self.machine.ranks if chunks.on_shards else 0
+        working = self._working_bytes(actor, max(prefill_tokens, tokens_of_all_ranks))
+        sampling_per_token = actor.vocabulary * 24
+        logits = step_tokens * sampling_per_token + tokens_of_all_ranks * actor.vocabulary * FP32_BYTES
         self._add("activations", max(working, logits), ROLLOUT)
         if self.machine.has_cuda and actor.packs and chunks.gather_actor:
             # The pool is never given back, so it counts in every phase after loading.
-            pool = slots * (actor.working + actor.all_experts_row + sampling_per_row)
+            pool = step_tokens * (actor.working + actor.all_experts_row + sampling_per_token)
             self._add("graph pool", pool, *self.phases[1:])
+
+    def _step_tokens(self, chunks: Chunks, slots: int) -> int:
+        """Returns the most tokens that a decode step feeds, with their drafts."""
+        if self.main.row_states or not self.main.packs:
+            return slots
+        return most_step_tokens(slots, chunks.draft_tokens, "cuda" if self.machine.has_cuda else "cpu")
 
     def _add_gathered_actor(self, chunks: Chunks) -> None:
         """Adds the weights that an actor under ZeRO-3 gathers in order to decode."""

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import count, takewhile
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ BEST_TOKENS_ON_CPU = 2048
 BEST_ROWS_ON_CUDA = 512
 BEST_ROWS_ON_CPU = 128
 MOST_PREFILL_TOKENS = 8192
+LEAST_ANSWER_TOKENS_A_SLOT = 1024
+SHARE_STEP = 0.98  # between the sizes of the cache that are tried
 
 # Unfusing needs some elements kept. This share of them is enough for adapters a tenth of the weights' size.
 KEPT_SHARE = 0.1
@@ -144,6 +147,7 @@ class ChunkChooser:
         if self.config.recompute_layers is not None:
             names.append("recompute_layers")
         if rollouts := self.workload.rollouts:
+            names.append("draft_tokens")
             changes_gathering = rollouts.gathers_actor not in (None, earlier.gather_actor)
             changes_slots = rollouts.most_slots and chunks.rollout_rows != earlier.rollout_rows
             if changes_gathering or changes_slots:
@@ -222,9 +226,10 @@ class ChunkChooser:
     def _size_rollout(self, chunks: Chunks, rollouts: RolloutLoad) -> Chunks:
         """Gives each way to decode as many slots as fit, and takes the fastest. If none fits, it takes the leanest."""
         most_slots = min(rollouts.rows, rollouts.most_slots or self.best_rows)
+        chunks = replace(chunks, draft_tokens=rollouts.draft_tokens)
         ways = []
         for unsized in self._ways_to_decode(chunks, rollouts):
-            way = self._first_fitting(self._slots_and_pages(unsized, most_slots), ROLLOUT)
+            way = self._first_fitting(self._slots_and_pages(unsized, most_slots, rollouts), ROLLOUT)
             if not way.on_shards or self._saves_traffic(way):
                 ways.append(way)
         fitting = [
@@ -266,13 +271,16 @@ class ChunkChooser:
                 for tokens in (prefill_tokens, prefill_tokens // 4, 1):
                     yield replace(ungathered, prefill_tokens=tokens, on_shards=on_shards)
 
-    def _slots_and_pages(self, way: Chunks, most_slots: int) -> list[Chunks]:
+    def _slots_and_pages(self, way: Chunks, most_slots: int, rollouts: RolloutLoad) -> list[Chunks]:
         """Returns the sizes of the cache to try, largest first.
 
-        Rows are seldom all at their longest at once, so pages go before slots, down to half of each answer.
+        Few rows come near the longest answer allowed, and the scheduler admits rows by the pages that are free. So
+        pages go before slots, down to a short answer for each.
         """
-        sizes = [(most_slots, answer_share) for answer_share in (1.0, 7 / 8, 6 / 8, 5 / 8)]
-        sizes += [(slots, 0.5) for slots in range(most_slots, 0, -1)]
+        least_share = min(0.5, LEAST_ANSWER_TOKENS_A_SLOT / rollouts.answer_tokens)
+        shares = takewhile(lambda share: share > least_share, (SHARE_STEP**steps for steps in count()))
+        sizes = [(most_slots, answer_share) for answer_share in shares]
+        sizes += [(slots, least_share) for slots in range(most_slots, 0, -1)]
         candidates = []
         for slots, answer_share in sizes:
             cache_tokens = self.estimator.cache_tokens(slots, way.prefill_tokens, answer_share)

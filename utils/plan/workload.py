@@ -20,6 +20,7 @@ class RolloutLoad:
     most_slots: int | None  # the limit on slots, if the user has set one
     group_size: int = 1  # the number of answers to a prompt
     gathers_actor: bool | None = None  # whether a sharded actor is gathered to decode, if the user has chosen
+    draft_tokens: int | None = None  # if the user has chosen
 
     def cache_tokens(self, rows: int, answer_share: float = 1.0) -> int:
         """Returns the most tokens of KV cache, in whole pages, that so many consecutive rows can take.

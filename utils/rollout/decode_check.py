@@ -1,5 +1,6 @@
 """Start-up check of the decoder against a model's own plain forward."""
 
+import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,6 +10,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from dschat.utils import log
+from dschat.utils.chunks import MAX_DRAFT_TOKENS
 from dschat.utils.model.attention import Heads
 from dschat.utils.model.checks.probes import (
     failure_of,
@@ -25,7 +27,7 @@ from dschat.utils.model.checks.probes import (
 from dschat.utils.model.experts import in_graph
 from dschat.utils.model.families import family_of
 from dschat.utils.model.packed import GRAPHED, Decoding, LanguageModel
-from dschat.utils.model.recurrence.hooks import Deltas
+from dschat.utils.model.recurrence.hooks import Deltas, is_recurrent
 from dschat.utils.model.states import trace_layers
 from dschat.utils.rollout import scheduler
 from dschat.utils.rollout.graphs import run_and_capture
@@ -36,6 +38,7 @@ from dschat.utils.rollout.sampling import Sampling
 from dschat.utils.rollout.scheduler import PagedRow, PageScheduler, Prefill, pages_for
 
 STEPS = 3
+KERNEL_ROWS = 3
 DESCRIPTIONS: dict[Decoding, str] = {
     "graph": "fast path (Triton kernel, CUDA graphs)",
     "kernel": "fast path (Triton kernel, no CUDA graphs)",
@@ -45,21 +48,24 @@ DESCRIPTIONS: dict[Decoding, str] = {
 }
 
 
-def _check_variant(heads: Heads, splits: int) -> None:
+def _check_variant(heads: Heads, splits: int, width: int) -> None:
     """The longest row gives each split more than two blocks of keys, and passes any window."""
     from dschat.utils.model.kernels import decode_kernel  # CPU builds of torch bring no Triton
 
-    rows, kv_heads, dim = heads.key.shape
-    block = decode_kernel.constants(heads.query.shape[1], kv_heads, dim, heads.window, splits)["BLOCK_T"]
-    pages = pages_for(max(heads.window, 2 * splits * block) + block + 7)
+    rows = KERNEL_ROWS
+    _, kv_heads, dim = heads.key.shape
+    heads = replace(heads, **{name: getattr(heads, name)[: rows * width] for name in ("query", "key", "value")})
+    block = decode_kernel.constants(heads.query.shape[1], kv_heads, dim, heads.window)["BLOCK_T"]
+    pages = pages_for(max(heads.window, 2 * splits * block) + block + width + 7)
     device = heads.key.device
     capacity = pages * scheduler.PAGE_TOKENS
-    position = torch.tensor([0, block + 1, capacity - 3], device=device)
+    position = torch.tensor([0, block - 1, capacity - width - 2], device=device)
+    length = torch.full_like(position, width)
     table = torch.randperm(rows * pages, generator=torch.Generator().manual_seed(0)).view(rows, pages).int().to(device)
     stored = heads.key.new_empty(2, rows * pages, kv_heads, scheduler.PAGE_TOKENS, dim).normal_()
     plain = stored.float()
     exact = replace(heads, query=heads.query.float(), key=heads.key.float(), value=heads.value.float())
-    wanted = attend_pages(exact, plain[0], plain[1], position, table, capacity)
+    wanted = attend_pages(exact, plain[0], plain[1], position, length, table, capacity)
 
     by_row = torch.arange(capacity, device=device) - position[:, None]
     ahead = by_row.view(rows * pages, 1, -1, 1)[table.flatten().argsort()]
@@ -71,6 +77,7 @@ def _check_variant(heads: Heads, splits: int) -> None:
         keys,
         values,
         position,
+        length,
         heads.scale,
         heads.window,
         splits,
@@ -78,8 +85,8 @@ def _check_variant(heads: Heads, splits: int) -> None:
         heads.sinks,
     )
     require_close_rows(found, wanted)
-    if not torch.equal(stored.float().nan_to_num(), plain.masked_fill(ahead > 0, 0)):
-        raise ArithmeticError("it does not store the new key and value, or stores them elsewhere")
+    if not torch.equal(stored.float().nan_to_num(), plain.masked_fill(ahead >= width, 0)):
+        raise ArithmeticError("it does not store the new keys and values, or stores them elsewhere")
 
 
 def _check_delta_step(deltas: Deltas) -> None:
@@ -97,20 +104,18 @@ def _check_delta_step(deltas: Deltas) -> None:
 
 
 def _check_kernel(model: LanguageModel) -> None:
-    """Attention's own outputs, from each kernel that a run can compile: any number of rows may decode together."""
+    """Attention's own outputs, from each kernel that a run can compile: for rows of any length, and drafts."""
     from dschat.utils.model.kernels import decode_kernel
 
     for deltas in trace_layers(model, 3, model.device).deltas[:1]:
         _check_delta_step(deltas)
-    calls = probe_heads(model, 3)
+    widths = [1] if is_recurrent(model.backbone) else [1, 1 + MAX_DRAFT_TOKENS]
+    calls = probe_heads(model, KERNEL_ROWS * widths[-1])
     if family_of(model.model).qkv:
         with joined_projections(model):
-            calls += probe_heads(model, 3)
-    for heads in calls:
-        kv_heads = heads.key.shape[1]
-        row_counts = range(1, decode_kernel.BUSY_PROGRAMS + 1)
-        for splits in {decode_kernel.splits_for(rows, kv_heads) for rows in row_counts}:
-            _check_variant(heads, splits)
+            calls += probe_heads(model, KERNEL_ROWS * widths[-1])
+    for heads, splits, width in itertools.product(calls, (1, decode_kernel.MAX_SPLITS), widths):
+        _check_variant(heads, splits, width)
 
 
 def _prefilled(
@@ -132,7 +137,7 @@ def _prefilled(
 
 
 def _check(model: LanguageModel, sampling: Sampling) -> None:
-    """Prefill and a few steps, against the logits of the model's own forward."""
+    """Prefill and a few steps, one by one and then as drafts, against the logits of the model's own forward."""
     if model.paths.decoding == "kernel":
         _check_kernel(model)
     device = model.device
@@ -145,12 +150,14 @@ def _check(model: LanguageModel, sampling: Sampling) -> None:
     noise = rounding_noise(model)
     position = torch.tensor([len(text) - STEPS for text in texts], device=device)
     token = torch.zeros_like(position)
+    ones = torch.ones_like(position)
+    span = max(map(len, texts))
     uniform = torch.zeros(len(texts), 1, device=device)
     logits = torch.empty(len(texts), plain[0].shape[-1], device=device)
 
     def step() -> None:
         with in_graph() if use_graph else nullcontext():
-            logits.copy_(cache.next_logits(token, position, tables, max(map(len, texts))))
+            logits.copy_(cache.next_logits(token[:, None], position, ones, tables, span))
         sampling.draw(logits, uniform, model.vocabulary)
 
     with joined_projections(model) if device.type == "cuda" else nullcontext():
@@ -164,6 +171,10 @@ def _check(model: LanguageModel, sampling: Sampling) -> None:
             run()
             require_close_logits(logits, torch.stack([row[-back] for row in plain]), model.model.dtype, noise)
             position += 1
+        if not is_recurrent(model.backbone):
+            tokens = torch.tensor([text[-STEPS:] for text in texts], device=device)
+            together = cache.next_logits(tokens, position - STEPS, STEPS * ones, tables, span)
+            require_close_logits(together, torch.cat(plain), model.model.dtype, noise)
 
 
 def _refuse_host_reads(step: Callable[[], None]) -> None:

@@ -3,16 +3,19 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from itertools import islice
 
-from dschat.utils.chunks import Chunks
+from dschat.utils.chunks import MAX_DRAFT_TOKENS, Chunks
 from dschat.utils.job import watchdog
 from dschat.utils.partitioning import partition
+from dschat.utils.rollout.draft_policy import DraftPolicy
+from dschat.utils.rollout.drafter import Drafter
 from dschat.utils.rollout.episodes import Episode
 from dschat.utils.rollout.paged_cache import PagedCache
-from dschat.utils.rollout.sampling import Sampling, through_first_stop
+from dschat.utils.rollout.sampling import Sampling
 from dschat.utils.rollout.scheduler import PagedRow, PageScheduler, Prefill
-from dschat.utils.rollout.slots import MAX_STEPS_PER_SYNC, Slots
+from dschat.utils.rollout.slots import MAX_STEPS_PER_SYNC, Drawn, Slots
 
 Agree = Callable[[int], int]  # gives the largest value over the ranks that decode in lockstep
 Stepping = Callable[[], AbstractContextManager[None]]  # around steps, in which all those ranks bring equally many rows
@@ -25,11 +28,25 @@ STEPS_BETWEEN_STOP_SEARCHES = 16
 STEPS_FOR_A_REPLY = 128  # that the other rows take while a tool runs: about a second on a card
 
 
+@dataclass
+class DecodeCounts:
+    """The work that a rank has done so far."""
+
+    steps: int = 0
+    row_steps: int = 0  # each step counts once for every row that drew in it
+    tokens: int = 0
+
+    def add(self, steps: int, drawn: Sequence[Drawn]) -> None:
+        self.steps += steps
+        self.row_steps += sum(row.steps for row in drawn)
+        self.tokens += sum(len(row.tokens) for row in drawn)
+
+
 class DecodeLoop:
     """Decodes episodes that share one `Sampling`, on one paged cache.
 
     The cache starts at `usual_pages` by window, if that is given, since each growth costs new graphs. A row that comes
-    to `most_tokens` leaves with its episode unfinished.
+    to `most_tokens` leaves with its episode unfinished. With no `drafts`, a step draws one token a row.
     """
 
     def __init__(
@@ -45,6 +62,8 @@ class DecodeLoop:
         stepping: Stepping = nullcontext,
         usual_pages: Mapping[int, int] | None = None,
         most_tokens: int = sys.maxsize,
+        drafts: DraftPolicy | None = None,
+        counts: DecodeCounts | None = None,
     ) -> None:
         self.cache = cache
         self.prefill_tokens = chunks.prefill_tokens
@@ -53,24 +72,31 @@ class DecodeLoop:
         self.use_graph = use_graph
         self.stepping = stepping
         self.usual_pages = usual_pages or {}
-        self.episodes: dict[PagedRow, Episode] = {}
+        self.drafts = drafts
+        self.counts = counts or DecodeCounts()
+        self.episodes: dict[PagedRow, Episode] = {}  # of the rows that have not left
         for episode in episodes:
-            request = episode.request
-            limit = min(len(request.prompt) + request.room, most_tokens)
-            self.episodes[PagedRow(request.prompt + episode.drawn, limit)] = episode
+            text = episode.text
+            row = PagedRow(text, limit=min(len(text) + episode.room, most_tokens), group=episode.request.index)
+            self.episodes[row] = episode
         self.scheduler = PageScheduler(list(self.episodes), chunks.rollout_rows, chunks.cache_tokens, cache.pages)
-        self.slots = Slots(cache, sampling, agree(self.scheduler.slots), max(1, self.scheduler.table_pages))
+        drafter = Drafter(sum(row.limit for row in self.episodes), cache.device) if drafts else None
+        table_pages = max(1, self.scheduler.table_pages)
+        self.slots = Slots(cache, sampling, agree(self.scheduler.slots), table_pages, drafter)
         self.steps_done = 0
         self._parked_at: dict[PagedRow, int] = {}  # the step at which its last turn ended
+        self._left: list[Episode] = []  # since the last sync
 
     def has_rows_here(self) -> bool:
-        scheduler = self.scheduler
-        return bool(scheduler.held or scheduler.waiting or scheduler.parked)
+        return bool(self.episodes)
 
-    def run_to_next_sync(self) -> None:
+    def run_to_next_sync(self) -> list[Episode]:
+        """Gives the episodes that have left."""
+        self._left = []
         self.refill()
-        self.decode(self._steps_to_next_sync())
+        self.decode(self._steps_to_next_sync(), self._width())
         self._take_replies()
+        return self._left
 
     def close(self) -> None:
         """Frees the graphs now, and not when a traceback or the collector lets go of them."""
@@ -87,6 +113,15 @@ class DecodeLoop:
             steps = MAX_STEPS_PER_SYNC
         most_room = max((row.room for row in scheduler.held), default=0)
         return self.agree(min(steps, most_room))
+
+    def _width(self) -> int:
+        """The tokens that each row feeds in the next steps. Ranks in lockstep take the least that any would."""
+        if not self.drafts:
+            return 1
+        rows = self.scheduler.held[: self.scheduler.slots]
+        mean_length = sum(row.cached for row in rows) / len(rows) if rows else 0
+        width = self.drafts.width(len(rows), mean_length) if rows else 1 + MAX_DRAFT_TOKENS
+        return -self.agree(-width)
 
     def _grow_cache(self) -> None:
         """Makes room for all the pages that the scheduler has handed out."""
@@ -105,6 +140,10 @@ class DecodeLoop:
             return
         due = self.scheduler.admit(self.prefill_tokens)
         self._grow_cache()
+        if self.slots.drafter:
+            texts = [(prefill.row.group, tuple(prefill.row.tokens), prefill.start) for prefill in due]
+            for group, text, start in dict.fromkeys(texts):
+                self.slots.drafter.learn_text(group, text, start)
         fresh: list[Prefill] = []
         extending: list[Prefill] = []
         for prefill in due:
@@ -127,22 +166,23 @@ class DecodeLoop:
         (chunks,) = partition([len(text) for text in by_text], self.prefill_tokens)
         return [[prefill for index in chunk for prefill in groups[index]] for chunk in chunks if chunk]
 
-    def decode(self, steps: int) -> None:
+    def decode(self, steps: int, width: int = 1) -> None:
         scheduler = self.scheduler
-        rows = scheduler.reserve(steps)
+        most_tokens = steps * width
+        rows = scheduler.reserve(most_tokens)
         slots_in_use = self.agree(len(rows))
         if not slots_in_use:
             return
         self._grow_cache()
-        self.slots.load(rows, [self.episodes[row].next_uniforms(min(steps, row.room)) for row in rows])
+        self.slots.load(rows, [self.episodes[row].next_uniforms(min(most_tokens, row.room)) for row in rows])
         next_rows = [*scheduler.held, *islice(scheduler.waiting, 1)]
         steps_left = max((row.room for row in next_rows), default=0)
         with self.stepping():
             for _ in range(steps):
                 if self.use_graph:
-                    self.slots.replay(slots_in_use, steps_left)
+                    self.slots.replay(slots_in_use, width, steps_left)
                 else:
-                    self.slots.step(slots_in_use)
+                    self.slots.step(slots_in_use, width)
         self.steps_done += steps
         self._take_tokens(rows, steps)
 
@@ -150,16 +190,24 @@ class DecodeLoop:
         """The sync: reads what the steps have drawn, and hands it to the episodes."""
         scheduler = self.scheduler
         reads_text = self.steps_done % STEPS_BETWEEN_STOP_SEARCHES < steps
-        for row, tokens, logprobs in zip(rows, *self.slots.read(len(rows), steps), strict=True):
-            length = min(row.room, through_first_stop(tokens, self.slots.sampling.stop_ids) or steps)
-            scheduler.advance(row, tokens[:length])
-            ends_turn = self.episodes[row].take(tokens[:length], logprobs[:length], self.version, reads_text)
+        all_drawn = self.slots.read(len(rows))
+        self.counts.add(steps, all_drawn)
+        if self.drafts:
+            self.drafts.count(sum(len(drawn.tokens) for drawn in all_drawn), sum(drawn.hits for drawn in all_drawn))
+        for row, drawn in zip(rows, all_drawn, strict=True):
+            scheduler.advance(row, drawn.tokens)
+            ends_turn = self.episodes[row].take(drawn.tokens, drawn.logprobs, self.version, reads_text)
             if ends_turn:
                 scheduler.park(row)
                 self._parked_at[row] = self.steps_done
             elif not row.room:
                 scheduler.park(row)
-                scheduler.end(row)
+                self._end(row)
+
+    def _end(self, row: PagedRow) -> None:
+        self.scheduler.end(row)
+        self._parked_at.pop(row, None)
+        self._left.append(self.episodes.pop(row))
 
     def _take_replies(self) -> None:
         """A count of steps says when each reply is due, and then it is waited for.
@@ -169,7 +217,7 @@ class DecodeLoop:
         scheduler = self.scheduler
         for row in list(scheduler.parked):
             if self.episodes[row].is_over:
-                scheduler.end(row)
+                self._end(row)
         is_idle = not scheduler.held and not scheduler.wants_prefill
         for row in list(scheduler.parked):
             if not is_idle and self.steps_done < self._parked_at[row] + STEPS_FOR_A_REPLY:
@@ -180,4 +228,4 @@ class DecodeLoop:
             if reply is not None and len(episode.request.prompt) < row.limit:
                 scheduler.resume(row, len(episode.request.prompt) - len(reply), reply)
             else:
-                scheduler.end(row)
+                self._end(row)

@@ -40,20 +40,27 @@ def attend_pages(
     keys: Tensor,
     values: Tensor,
     position: Tensor,
+    length: Tensor,
     table: Tensor,
     span: int,
     buffers: Sequence[Tensor | None] = (None, None),
 ) -> Tensor:
     """The plain torch twin of the decode kernel.
 
-    It writes each row's new key and value, gathers the first `span` positions of every row, and reads them under a
-    mask.
+    It stores the first `length` of each row's new keys and values, gathers the first `span` positions of every row,
+    and reads them under a mask. What it gives for a row's other new tokens means nothing.
     """
     _, kv_heads, page_tokens, _ = keys.shape
     device = position.device
+    rows = len(position)
+    width = len(heads.query) // rows
+    group = heads.query.shape[1] // kv_heads
 
-    page = table.gather(1, position[:, None] // page_tokens)[:, 0]
-    offset = position % page_tokens
+    ahead = torch.arange(width, device=device)
+    is_stored = ahead < length[:, None]
+    positions = position[:, None] + ahead * is_stored
+    page = (table.gather(1, positions // page_tokens) * is_stored).flatten()
+    offset = positions.flatten() % page_tokens
     keys[page, :, offset] = heads.key
     values[page, :, offset] = heads.value
 
@@ -63,19 +70,19 @@ def attend_pages(
     row_keys = _gather_blocks(keys, blocks, key_buffer)
     row_values = _gather_blocks(values, blocks, value_buffer)
 
-    age = position[:, None] - torch.arange(span, device=device)
+    age = positions[..., None] - torch.arange(span, device=device)
     visible = (age >= 0) & (age < (heads.window or span))
-    # The query heads that share a KV head act as its queries.
-    grouped_query = heads.query.unflatten(1, (kv_heads, -1))
+    # The query heads that share a KV head act as its queries, for one new token after another.
+    grouped_query = heads.query.reshape(rows, width, kv_heads, group, -1).transpose(1, 2).flatten(2, 3)
     attended = attend_masked(
         grouped_query,
         row_keys[:, :, :span],
         row_values[:, :, :span],
-        visible=visible[:, None, None],
-        sinks=None if heads.sinks is None else heads.sinks.view(kv_heads, -1),
+        visible=(visible.repeat_interleave(group, 1) if width > 1 else visible)[:, None],
+        sinks=None if heads.sinks is None else heads.sinks.view(kv_heads, group).repeat(1, width),
         scale=heads.scale,
     )
-    return attended.flatten(1, 2)
+    return attended.unflatten(2, (width, group)).transpose(1, 2).reshape(rows * width, kv_heads * group, -1)
 
 
 class _KeyWrites(NamedTuple):
@@ -257,7 +264,7 @@ class PagedCache:
         rows = [prefill.row for prefill in prefills]
         pack = Pack.ending([row.tokens[: row.cached] for row in rows], self.device)
         tree = self._tree_of_new_tokens(prefills, pack)
-        segments = Segments(tree.lengths, tree.parents, self.device)
+        segments = Segments(tree.lengths, tree.parents, self.device, self.model.paths.fla)
         recur = self._recurrence(prefills, segments, list(range(len(rows))), goes_on=True)
         writes = self._writes(prefills, np.arange(sum(tree.lengths)))
         reads = self._reads(prefills)
@@ -272,16 +279,22 @@ class PagedCache:
 
         self.model(lambda: self.model.run_backbone(tree.ids, tree.positions, attend, recur))
 
-    def next_logits(self, token: Tensor, position: Tensor, tables: Mapping[int, Tensor], span: int) -> Tensor:
-        """Runs one token for each row, as a pack of one-token sequences. No position may reach `span`."""
+    def next_logits(
+        self, tokens: Tensor, position: Tensor, length: Tensor, tables: Mapping[int, Tensor], span: int
+    ) -> Tensor:
+        """Runs [rows, width] tokens from each row's `position` on, and gives their logits in that order.
+
+        Only the first `length` of a row count, and are cached. None of those may reach `span`. A model with recurrent
+        layers takes one token a row.
+        """
+        ahead = torch.arange(tokens.shape[1], device=self.device)
+        positions = (position[:, None] + ahead * (ahead < length[:, None])).flatten()
 
         def attend(heads: Heads) -> Tensor:
             keys, values = self.stored[heads.layer]
             table = tables[heads.window]
             if not self.uses_kernel:
-                return attend_pages(
-                    heads, keys, values, position=position, table=table, span=span, buffers=self._buffers
-                )
+                return attend_pages(heads, keys, values, position, length, table, span, buffers=self._buffers)
             # The import is late because CPU builds of torch bring no Triton.
             from dschat.utils.model.kernels.decode_kernel import decode_attention
 
@@ -292,6 +305,7 @@ class PagedCache:
                 keys=keys,
                 values=values,
                 position=position,
+                length=length,
                 scale=heads.scale,
                 window=heads.window,
                 splits=None,
@@ -310,7 +324,7 @@ class PagedCache:
             )
 
         def logits() -> Tensor:
-            hidden = self.model.run_backbone(token, position, attend, recur)
+            hidden = self.model.run_backbone(tokens.flatten(), positions, attend, recur)
             return self.model.logits(hidden)
 
         return self.model(logits)

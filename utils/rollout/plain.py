@@ -12,34 +12,38 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from dschat.utils.model.packed import LanguageModel
 from dschat.utils.overriding import overridden
 from dschat.utils.rollout.decode_loop import Agree
-from dschat.utils.rollout.sampling import Answer, Request
+from dschat.utils.rollout.episodes import Episode
+from dschat.utils.rollout.sampling import through_first_stop
+from dschat.utils.rollout.slots import Drawn
 
 
 def generate_plainly(
-    model: LanguageModel, requests: Sequence[Request], device: torch.device, agree: Agree, version: int
-) -> list[Answer]:
-    """The requests have one sampling and one `start`, and so the same room for their answers."""
-    sampling = requests[0].sampling
-    room = requests[0].room
-    prompts = [torch.tensor(request.prompt, device=device) for request in requests]
-    ids = pad_sequence(prompts, batch_first=True, padding_side="left")
-    mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
+    model: LanguageModel, episodes: Sequence[Episode], device: torch.device, agree: Agree, steps: int
+) -> list[Drawn]:
+    """Draws for each episode until its turn ends, for so many steps at most. The episodes have one sampling."""
+    sampling = episodes[0].request.sampling
+    texts = [torch.tensor(episode.text, device=device) for episode in episodes]
+    ids = pad_sequence(texts, batch_first=True, padding_side="left")
+    mask = pad_sequence([torch.ones_like(text) for text in texts], batch_first=True, padding_side="left")
     width = ids.shape[1]
-    draws = np.stack([request.uniforms()[request.start :] for request in requests])
+    rooms = [min(episode.room, steps) for episode in episodes]
+    draws = np.zeros((len(episodes), steps), np.float32)
+    for row_draws, episode, room in zip(draws, episodes, rooms, strict=True):
+        row_draws[:room] = episode.next_uniforms(room)
     uniforms = torch.from_numpy(draws).to(device)
+    steps_left = torch.tensor(rooms, device=device)
     stop_ids = torch.tensor(sampling.stop_ids, device=device)
     logprobs: list[Tensor] = []
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
-        position = min(len(logprobs), room - 1)  # in lockstep, another rank's answers may be longer
-        token, logprob = sampling.draw(logits, uniforms[:, position, None], model.vocabulary)
+        token, logprob = sampling.draw(logits, uniforms[:, len(logprobs), None], model.vocabulary)
         logprobs.append(logprob)
+        steps_left.sub_(1).mul_((token != stop_ids).all(1))
         return torch.full_like(logits, -torch.inf).scatter_(1, token, 0.0)
 
-    def all_stopped(sequences: Tensor, *_: Any, **__: Any) -> Tensor:
-        is_live = ~torch.isin(sequences[:, width:], stop_ids).any(1)
-        live_rows = int(is_live.sum()) if len(logprobs) < room else 0
-        return torch.full_like(is_live, not agree(live_rows))
+    def all_stopped(*_: Any, **__: Any) -> Tensor:
+        is_live = steps_left > 0
+        return torch.full_like(is_live, not agree(int(is_live.sum())))
 
     def generate() -> Tensor:
         return model.model.generate(
@@ -50,13 +54,13 @@ def generate_plainly(
             stopping_criteria=StoppingCriteriaList([all_stopped]),
         )
 
-    passes_rope_switch = width <= model.rope_switch < width + room  # where transformers 5.17's cache goes wrong
-    settings = GenerationConfig(
-        max_new_tokens=agree(sampling.max_tokens), do_sample=False, use_cache=not passes_rope_switch, pad_token_id=0
-    )
+    passes_rope_switch = width <= model.rope_switch < width + steps  # where transformers 5.17's cache goes wrong
+    settings = GenerationConfig(max_new_tokens=steps, do_sample=False, use_cache=not passes_rope_switch, pad_token_id=0)
     with overridden(model.model, generation_config=settings):  # the folder's own defaults must not leak in
         sequences = model(generate)
-    tokens = sequences[:, width : width + room].tolist()
-    scores = torch.cat(logprobs[:room], 1).cpu().numpy()
-    rows = zip(requests, tokens, scores, strict=True)
-    return [request.answer(drawn, drawn_logprobs, version) for request, drawn, drawn_logprobs in rows]
+    drawn = []
+    rows = zip(sequences[:, width:].tolist(), torch.cat(logprobs, 1).tolist(), rooms, strict=True)
+    for tokens, row_logprobs, room in rows:
+        length = through_first_stop(tokens[:room], sampling.stop_ids) or room
+        drawn.append(Drawn(tokens[:length], row_logprobs[:length], steps=length, hits=0))
+    return drawn

@@ -17,16 +17,19 @@ from dschat.utils.job import ranks, watchdog
 from dschat.utils.model.families import position_limit
 from dschat.utils.model.fusing import fused
 from dschat.utils.model.packed import GRAPHED, LanguageModel
+from dschat.utils.model.recurrence.hooks import is_recurrent
 from dschat.utils.model.rope_switch import long_rope_for
 from dschat.utils.model.states import LayerStates
 from dschat.utils.rollout import scheduler
-from dschat.utils.rollout.decode_loop import DecodeLoop, Stepping
+from dschat.utils.rollout.decode_loop import DecodeCounts, DecodeLoop, Stepping
+from dschat.utils.rollout.draft_policy import DraftPolicy, StepCost
 from dschat.utils.rollout.episodes import Episode, Reply
 from dschat.utils.rollout.paged_cache import PagedCache, states_of
 from dschat.utils.rollout.plain import generate_plainly
 from dschat.utils.rollout.projections import joined_projections, weights_first
 from dschat.utils.rollout.sampling import Answer, Request, Sampling
 
+Syncs = Iterator[list[Episode]]  # gives the episodes that have left at each sync
 FILLER = Request([0], Sampling(max_tokens=1, stop_ids=()), index=0)  # for a rank that only keeps in step
 
 
@@ -52,14 +55,16 @@ class Sampler:
         self.model = model
         self.chunks = chunks
         self.access = access or WeightAccess()
-        self.decode_steps = 0  # that this rank has taken so far
-        self._unfinished: list[Episode] = []
+        self.counts = DecodeCounts()
+        self._unfinished: dict[Episode, None] = {}  # in the order in which they were added
         self._has_newcomers = False
         self._weights: ExitStack | None = None  # restores them, and is None during a pause
-        self._syncs: Generator[None, None, None] | None = None  # the work under way
+        self._syncs: Generator[list[Episode], None, None] | None = None  # the work under way
         self._usual_pages: dict[int, int] = {}
         self._prompts_sampled = 0
         self._positions = position_limit(model.model.config)
+        if chunks.draft_tokens and not self._can_draft:
+            log.warn("--draft_tokens has no effect on the plain path, or on a model with recurrent layers.")
 
     def sample(self, prompts: Sequence[Sequence[int]], sampling: Sampling, group_size: int = 1) -> list[list[Answer]]:
         """For each prompt, `group_size` answers. Every rank passes the same prompts, and gets all the answers.
@@ -78,11 +83,20 @@ class Sampler:
         answers = ranks.concatenate([episode.turns[0] for episode in episodes])
         return [answers[first : first + group_size] for first in range(0, len(answers), group_size)]
 
-    def add(self, request: Request, reply: Reply | None = None) -> Episode:
-        """Queues a request. `reply` gets each of its answers that stops, and other rows decode while it works."""
+    def add(
+        self, request: Request, reply: Reply | None = None, *, begun: Answer | None = None, budget: int | None = None
+    ) -> Episode:
+        """Queues a request. `reply` gets each of its answers that stops, and other rows decode while it works.
+
+        With a `budget`, the answer is "paused" after so many new tokens. It goes on if it is given again as `begun`.
+        """
         self._check(request.prompt, request.room)
-        episode = Episode(request, reply)
-        self._unfinished.append(episode)
+        if reply and (begun or budget):
+            raise UserError("An episode with replies cannot be paused.")
+        if begun and (begun.finish_reason != "paused" or len(begun.tokens) >= request.room):
+            raise UserError("Only an answer that has been paused, and has room left, can go on.")
+        episode = Episode(request, reply, begun, budget)
+        self._unfinished[episode] = None
         self._has_newcomers = True
         return episode
 
@@ -95,6 +109,11 @@ class Sampler:
                 f"A prompt of {len(prompt)} tokens and an answer of up to {answer_tokens} exceed the model's "
                 f"{limit} positions."
             )
+
+    @property
+    def decode_steps(self) -> int:
+        """That this rank has taken so far."""
+        return self.counts.steps
 
     @property
     def is_busy(self) -> bool:
@@ -114,13 +133,13 @@ class Sampler:
                 self._stop_decoding()
                 self._syncs = self._decode_all()
                 self._has_newcomers = False
-            next(self._syncs, None)
+            left = next(self._syncs, [])
         except BaseException:
             self.pause()
             raise
-        ended = [episode for episode in self._unfinished if episode.is_over]
-        if ended:
-            self._unfinished = [episode for episode in self._unfinished if not episode.is_over]
+        ended = [episode for episode in left if episode.is_over]
+        for episode in ended:
+            del self._unfinished[episode]
         return ended
 
     def finish(self) -> None:
@@ -130,7 +149,7 @@ class Sampler:
             while self.is_busy:
                 self.step()
         finally:
-            self._unfinished = []
+            self._unfinished = {}
             self.pause()
 
     @torch.no_grad()
@@ -170,28 +189,41 @@ class Sampler:
     def _device(self) -> torch.device:
         return ranks.device() if self.access.lockstep else self.model.device  # shards may lie in host RAM
 
-    def _decode_all(self) -> Generator[None, None, None]:
-        """Yields at each sync, until all the episodes are over. Those with one `Sampling` decode together."""
+    @property
+    def _can_draft(self) -> bool:
+        """A recurrent state cannot be wound back past a wrong draft."""
+        return self.model.paths.decoding != "plain" and not is_recurrent(self.model.backbone)
+
+    def _drafts(self) -> DraftPolicy | None:
+        if self.chunks.draft_tokens == 0 or not self._can_draft:
+            return None
+        cost = StepCost.of(self.model, self._layers, "cpu" if self._device.type == "cpu" else "cuda")
+        return DraftPolicy(cost, self.chunks.draft_tokens)
+
+    def _decode_all(self) -> Generator[list[Episode], None, None]:
+        """At each sync, yields the episodes that may have ended. Those with one `Sampling` decode together."""
         # A prompt's answers stay together, and so do rows of like length, since the longest sets what torch reads.
         waiting = sorted(self._unfinished, key=lambda episode: (-len(episode.request.prompt), episode.request.index))
         while True:
             for episode in waiting:
                 if episode.awaited:
                     episode.go_on()
+            ended = [episode for episode in waiting if episode.is_over and episode in self._unfinished]
             waiting = [episode for episode in waiting if not episode.is_over]
+            if self._agree(len(ended)):
+                yield ended
             if not self._agree(len(waiting)):
                 return
             sampling = waiting[0].request.sampling if waiting else FILLER.sampling
             alike = [episode for episode in waiting if episode.request.sampling == sampling]
             yield from self._attempt(alike, sampling)
 
-    def _attempt(self, episodes: list[Episode], sampling: Sampling) -> Iterator[None]:
+    def _attempt(self, episodes: list[Episode], sampling: Sampling) -> Syncs:
         """If the card runs out, this halves the chunks. The draws are fixed, so going on later gives the same."""
         rows = min(len(episodes), self.chunks.rollout_rows)
         try:
             if self.model.paths.decoding == "plain":
-                self._answer_a_wave(episodes)
-                yield
+                yield self._answer_a_wave(episodes)
             else:
                 yield from self._decode_by_rope(episodes, sampling)
             return
@@ -205,7 +237,7 @@ class Sampler:
         log.warn(f"The GPU ran out of memory in a rollout; going on with --rollout_batch_size {rows // 2}.")
         torch.cuda.empty_cache()
 
-    def _decode_by_rope(self, episodes: list[Episode], sampling: Sampling) -> Iterator[None]:
+    def _decode_by_rope(self, episodes: list[Episode], sampling: Sampling) -> Syncs:
         """Some ropes change past a length. A row that passes that switch is prefilled again, among the long ones."""
         switch = self.model.rope_switch
         if not switch:
@@ -218,7 +250,7 @@ class Sampler:
         with long_rope_for(self.model.backbone, torch.ones(1, dtype=torch.bool, device=self._device)):
             yield from self._decode(episodes, sampling)
 
-    def _decode(self, episodes: list[Episode], sampling: Sampling, most_tokens: int = sys.maxsize) -> Iterator[None]:
+    def _decode(self, episodes: list[Episode], sampling: Sampling, most_tokens: int = sys.maxsize) -> Syncs:
         cache = PagedCache(self.model, self._layers, scheduler.PAGE_TOKENS, self._device)
         loop = DecodeLoop(
             cache,
@@ -231,32 +263,38 @@ class Sampler:
             stepping=self.access.stepping,
             usual_pages=self._usual_pages,
             most_tokens=most_tokens,
+            drafts=self._drafts(),
+            counts=self.counts,
         )
         with closing(loop):
             while self._agree(loop.has_rows_here()):
-                steps_before = loop.steps_done
-                loop.run_to_next_sync()
-                self.decode_steps += loop.steps_done - steps_before
+                left = loop.run_to_next_sync()
                 if not loop.has_rows_here():
                     self._remember_pages(cache)
-                yield
+                yield left
 
     def _remember_pages(self, cache: PagedCache) -> None:
         for window, pages in cache.pages.items():
             self._usual_pages[window] = max(pages, self._usual_pages.get(window, 0))
 
-    def _answer_a_wave(self, episodes: list[Episode]) -> None:
+    def _answer_a_wave(self, episodes: list[Episode]) -> list[Episode]:
         """The plain path has no pages: each row of a wave takes the room of the longest, and waits for it."""
-        alike = [episode for episode in episodes if episode.request.start == episodes[0].request.start]
-        longest = max((len(episode.request.prompt) + episode.request.room for episode in alike), default=1)
+        longest = max((len(episode.request.prompt) + episode.request.room for episode in episodes), default=1)
         if 0 < self.model.rope_switch < longest:  # `generate` would switch all rows with the longest
-            alike = [episode for episode in alike if len(episode.request.prompt) == len(alike[0].request.prompt)]
-        rows_that_fit = (self.chunks.cache_tokens or sys.maxsize) // longest
-        most_rows = max(1, min(self.chunks.rollout_rows, rows_that_fit))
-        waves = max(1, math.ceil(len(alike) / most_rows))
-        wave = alike[: math.ceil(len(alike) / waves)]
-        requests = [episode.request for episode in wave] or [FILLER]
-        answers = generate_plainly(self.model, requests, self._device, self._agree, self.access.version())
-        self.decode_steps += max(len(answer.tokens) for answer in answers)
-        for episode, answer in zip(wave, answers, strict=False):
-            episode.end_turn(answer)
+            length = len(episodes[0].text)
+            episodes = [episode for episode in episodes if len(episode.text) == length]
+        cache_tokens = self.chunks.cache_tokens or sys.maxsize
+        most_rows = max(1, min(self.chunks.rollout_rows, cache_tokens // longest))
+        waves = max(1, math.ceil(len(episodes) / most_rows))
+        wave = episodes[: math.ceil(len(episodes) / waves)]
+        rows = wave or [Episode(FILLER)]
+
+        # All rows are padded to the widest, so one that began later than that may have to go on in another wave.
+        most_tokens = min(self._positions or sys.maxsize, max(longest, cache_tokens // len(rows)))
+        steps_that_fit = most_tokens - max(len(row.text) for row in wave) if wave else sys.maxsize
+        steps = min(self._agree(max(row.room for row in rows)), -self._agree(-steps_that_fit))
+        all_drawn = generate_plainly(self.model, rows, self._device, self._agree, steps)[: len(wave)]
+        self.counts.add(max((drawn.steps for drawn in all_drawn), default=0), all_drawn)
+        for episode, drawn in zip(wave, all_drawn, strict=True):
+            episode.take(drawn.tokens, drawn.logprobs, self.access.version())
+        return wave

@@ -13,7 +13,11 @@ from dschat.utils.errors import UserError
 from dschat.utils.model.files.tokenizer import Tokenizer, decode_answer
 from dschat.utils.model.logprobs import log_distribution
 
-FinishReason = Literal["stop_token", "stop_string", "length"]
+# An answer is "paused" if it has used up its budget for now, and can go on later.
+FinishReason = Literal["stop_token", "stop_string", "length", "paused"]
+# It takes a prompt, the answer so far, and how many of the answer's tokens are known to hold no stop string. It says
+# how many of them complete one, if any do.
+FindStop = Callable[[list[int], list[int], int], int | None]
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,7 @@ class Sampling:
     top_k: int = 0  # 0 keeps all tokens
     top_p: float = 1.0
     greedy: bool = False
-    # Given a prompt and the answer so far, this says how many of the answer's tokens complete a stop string, if any do.
-    find_stop: Callable[[list[int], list[int]], int | None] | None = None
+    find_stop: FindStop | None = None
 
     def __post_init__(self) -> None:
         if self.max_tokens < 1 or self.top_k < 0 or not 0 < self.top_p <= 1:
@@ -77,7 +80,7 @@ class Answer:
 
     @property
     def stopped(self) -> bool:
-        return self.finish_reason != "length"
+        return self.finish_reason in ("stop_token", "stop_string")
 
 
 @dataclass(frozen=True)
@@ -100,20 +103,6 @@ class Request:
         generator = np.random.default_rng([self.sampling.seed, self.index, self.sample])
         return generator.random(self.sampling.max_tokens, dtype=np.float32)
 
-    def answer(self, tokens: list[int], logprobs: np.ndarray, version: int) -> Answer:
-        """Cuts a row at its first stop, however many tokens were decoded past it."""
-        sampling = self.sampling
-        reason: FinishReason = "length"
-        length = through_first_stop(tokens, sampling.stop_ids)
-        if length is not None:
-            reason = "stop_token"
-        if sampling.find_stop:
-            through_string = sampling.find_stop(self.prompt, tokens[:length])
-            if through_string:
-                length = through_string
-                reason = "stop_string"
-        return Answer(tokens[:length], logprobs[:length].copy(), reason, version, sampling.temperature)
-
 
 def through_first_stop(tokens: Sequence[int], stop_ids: Sequence[int]) -> int | None:
     """How many tokens there are up to and with the first stop token, if there is one."""
@@ -123,13 +112,20 @@ def through_first_stop(tokens: Sequence[int], stop_ids: Sequence[int]) -> int | 
     return None
 
 
-def tokens_through_stop(tokenizer: Tokenizer, stops: Sequence[str], prompt: list[int], answer: list[int]) -> int | None:
-    """How many of the answer's tokens it takes to complete its first stop string, however that was tokenized."""
+def tokens_through_stop(
+    tokenizer: Tokenizer, stops: Sequence[str], prompt: list[int], answer: list[int], searched: int = 0
+) -> int | None:
+    """How many of the answer's tokens it takes to complete its first stop string, however that was tokenized.
+
+    Of the first `searched` tokens, it decodes only as many as a stop string has bytes.
+    """
+    start = max(0, searched - max(len(stop.encode()) for stop in stops))
+    before = answer[start - 1 : start] if start else prompt
 
     def has_stop(length: int) -> bool:
-        text = decode_answer(tokenizer, prompt, answer[:length], with_special_tokens=True)
+        text = decode_answer(tokenizer, before, answer[start:length], with_special_tokens=True)
         return any(stop in text for stop in stops)
 
     if not has_stop(len(answer)):
         return None
-    return bisect_left(range(len(answer)), True, key=has_stop)
+    return bisect_left(range(len(answer)), True, lo=searched, key=has_stop)

@@ -6,6 +6,7 @@ again later.
 """
 
 import math
+from array import array
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,13 @@ PAGE_TOKENS = 32
 SCRATCH = 0
 
 # A row's pages in order, keyed by the layers' sliding window. The window is 0 for full attention.
-Tables = dict[int, list[int]]
+# They are arrays because each sync copies them whole.
+Tables = dict[int, "array[int]"]
+
+# While rows wait, pages are left free for those in the slots to grow into: what so many rows have taken on average,
+# but at most this share of the pool.
+HEADROOM_ROWS = 4
+MOST_HEADROOM = 0.1
 
 
 def pages_for(tokens: int) -> int:
@@ -37,8 +44,10 @@ class PagedRow:
     # All tokens so far. The next step feeds the last of them, so that token is never cached.
     tokens: list[int]
     limit: int  # the most tokens that the row can come to
+    group: int = 0  # the answers to one prompt share this
     cached: int = 0  # how many of the tokens are in the cache
     tables: Tables = field(default_factory=dict)
+    trimmed_at: int = 0  # the pages that a token here no longer attends to have been freed
     # For each page that the row may share, an id of the text up to the end of that page.
     prefixes: list[int] = field(default_factory=list)
 
@@ -57,6 +66,16 @@ class Prefill(NamedTuple):
     row: PagedRow
     start: int
     writes: Tables
+
+
+class Growth(NamedTuple):
+    """What the rows in the slots may yet take."""
+
+    rows: int  # that may need another page
+    pages: int  # if all of those reach their limits
+
+    def plus(self, pages: int) -> "Growth":
+        return Growth(self.rows + 1, self.pages + pages) if pages else self
 
 
 class PagePool:
@@ -142,14 +161,16 @@ class PageScheduler:
         self.held: list[PagedRow] = []
         self.parked: list[PagedRow] = []
         self.evictions = 0
+        self._tokens_drawn = 0
+        self._rows_ended = 0
 
         shared_pages = _assign_prefixes(rows)
         pages_by_row = [pages_for(row.limit - 1) for row in rows]
         private_pages = sum(pages_by_row) - sum(len(row.prefixes) for row in rows)
         self.table_pages = max(pages_by_row, default=0)
         budget = pages_for(cache_tokens) or self.slots * self.table_pages
-        capacity = min(max(budget, self.table_pages), shared_pages + private_pages)
-        self.pools = {window: PagePool(window, capacity) for window in windows}
+        self._capacity = min(max(budget, self.table_pages), shared_pages + private_pages)
+        self.pools = {window: PagePool(window, self._capacity) for window in windows}
         if RECURRENT in self.pools:
             self.pools[RECURRENT].capacity = min(states_for(self.slots), len(rows))
 
@@ -157,7 +178,7 @@ class PageScheduler:
     def wants_prefill(self) -> bool:
         """Whether a waiting row could take a free slot, or a held row has tokens that are not cached yet."""
         has_free_slot = len(self.held) < self.slots
-        if self.waiting and has_free_slot and self._can_admit(self._growing_rows()):
+        if self.waiting and has_free_slot and self._can_admit(self._growth()):
             return True
         return any(self._is_behind(row) for row in self.held)
 
@@ -172,8 +193,8 @@ class PageScheduler:
                 due.append(self._prefill(row))
 
         ahead_tokens -= sum(len(row.tokens) for row in self.held[self.slots :])
-        growing_rows = self._growing_rows()
-        while self.waiting and self._can_admit(growing_rows):
+        growth = self._growth()
+        while self.waiting and self._can_admit(growth):
             gets_slot = len(self.held) < self.slots
             if not gets_slot:
                 ahead_tokens -= len(self.waiting[0].tokens)
@@ -182,24 +203,26 @@ class PageScheduler:
             row = self.waiting.popleft()
             self.held.append(row)
             due.append(self._prefill(row))
-            if gets_slot and self._can_grow(row):
-                growing_rows += 1
+            if gets_slot:
+                growth = growth.plus(self._pages_to_come(row))
         return [prefill for prefill in due if prefill.start < prefill.row.cached]
 
-    def reserve(self, steps: int) -> list[PagedRow]:
-        """The rows that decode next, slot by slot. Each has pages for so many steps, or for as many as it can take."""
+    def reserve(self, tokens: int) -> list[PagedRow]:
+        """The rows that decode next, slot by slot. Each has pages for so many more tokens, or for all its room."""
         for row in self.held:
             self._free_pages_before_window(row)
         for row in self.held[: self.slots]:
-            end = row.cached + min(steps, row.room)
-            if self._make_room(row, end):
+            end = row.cached + min(tokens, row.room)
+            has_pages = all(self.pools[window].pages_for(end) <= len(table) for window, table in row.tables.items())
+            if not has_pages and self._make_room(row, end):
                 self._grow(row, end)
         return self.held[: self.slots]
 
     def advance(self, row: PagedRow, drawn: list[int]) -> None:
-        """Appends the tokens that decode steps have drawn. Each step has cached one token."""
+        """Appends the tokens that decode steps have drawn. The steps have cached as many, and maybe wrong drafts."""
         row.tokens += drawn
         row.cached += len(drawn)
+        self._tokens_drawn += len(drawn)
 
     def park(self, row: PagedRow) -> None:
         """Takes a row out of its slot at the end of a turn. It keeps its pages."""
@@ -227,6 +250,7 @@ class PageScheduler:
         """Forgets a parked row, and frees its pages."""
         self.parked.remove(row)
         self._drop_pages(row)
+        self._rows_ended += 1
 
     def _can_keep_pages(self, row: PagedRow) -> bool:
         """A row that was cut back may find a shared page under its end, or miss a page that its window had left."""
@@ -264,27 +288,32 @@ class PageScheduler:
                 return False
         return True
 
-    def _can_grow(self, row: PagedRow) -> bool:
-        """Whether the row may yet need another page."""
+    def _pages_to_come(self, row: PagedRow) -> int:
+        """The most pages that the row may yet need."""
         table_lengths = [len(table) for table in row.tables.values()]
         pages_now = max([pages_for(len(row.tokens)), *table_lengths])
-        return pages_now < pages_for(row.limit - 1)
+        return max(0, pages_for(row.limit - 1) - pages_now)
 
-    def _growing_rows(self) -> int:
-        """How many rows in the slots may yet need another page."""
-        return sum(1 for row in self.held[: self.slots] if self._can_grow(row))
+    def _growth(self) -> Growth:
+        to_come = [self._pages_to_come(row) for row in self.held[: self.slots]]
+        return Growth(rows=sum(pages > 0 for pages in to_come), pages=sum(to_come))
 
-    def _can_admit(self, growing_rows: int) -> bool:
-        """Whether the next waiting row fits.
+    def _headroom(self) -> int:
+        """The pages to leave free. Without them, each newcomer would soon be evicted, and prefilled again."""
+        most = MOST_HEADROOM * self._capacity
+        if not self._rows_ended:
+            return int(most)
+        mean_pages = self._tokens_drawn / self._rows_ended / PAGE_TOKENS
+        return int(min(most, HEADROOM_ROWS * mean_pages))
 
-        A page must be left for each row that is growing, or the newcomer would be evicted at once.
-        """
+    def _can_admit(self, growth: Growth) -> bool:
+        """Whether the next waiting row fits, with the headroom left free, and at least a page for each growing row."""
         row = self.waiting[0]
         if not self.held:
             return self._fits(row, len(row.tokens))
-        if self._can_grow(row):
-            growing_rows += 1
-        return self._fits(row, len(row.tokens), spare=growing_rows)
+        growth = growth.plus(self._pages_to_come(row))
+        spare = min(growth.pages, max(growth.rows, self._headroom()))
+        return self._fits(row, len(row.tokens), spare)
 
     def _make_room(self, row: PagedRow, end: int) -> bool:
         """Evicts until the row can cache `end` tokens. Returns False if the row itself has been evicted."""
@@ -309,9 +338,9 @@ class PageScheduler:
         writes = {}
         for window, pool in self.pools.items():
             missing = self._missing_pages(row, pool, end)
-            table = row.tables.setdefault(window, [])
-            table += [SCRATCH] * (pool.pages_for(end) - len(table))
-            writes[window] = list(table)
+            table = row.tables.setdefault(window, array("i"))
+            table.extend([SCRATCH] * (pool.pages_for(end) - len(table)))
+            writes[window] = table[:]
             for index, prefix in missing:
                 is_stored = pool.has(prefix)
                 table[index] = pool.take(prefix)
@@ -328,13 +357,15 @@ class PageScheduler:
     def _free_pages_before_window(self, row: PagedRow) -> None:
         for window, table in row.tables.items():
             pool = self.pools[window]
-            for index in range(pool.first_needed(row.cached)):
+            for index in range(pool.first_needed(row.trimmed_at), pool.first_needed(row.cached)):
                 pool.give_back(table[index])
                 table[index] = SCRATCH
+        row.trimmed_at = row.cached
 
     def _drop_pages(self, row: PagedRow) -> None:
         for window, table in row.tables.items():
             for page in table:
                 self.pools[window].give_back(page)
         row.tables = {}
+        row.trimmed_at = 0
         row.cached = 0
