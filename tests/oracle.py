@@ -5,6 +5,7 @@ Per-token tensors are [rows, tokens - 1]: entry t belongs to token t + 1, and `m
 
 import copy
 import math
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -377,6 +378,8 @@ class Rlhf:
         if flags.sampler_weight_cap:  # A weight is positive, so it may as well scale the advantage.
             sampler = (1 + self.sampler_error) * old + self.sampler_error
             advantages = advantages * (old - sampler).exp().clamp(max=flags.sampler_weight_cap)
+        if hasattr(samples[0], "drawn_at"):
+            advantages = advantages * (old - torch.cat([s.drawn_at for s in samples])).exp().clamp(max=2)
         if flags.policy_loss == "gspo":
             loss = self.gspo_loss(new, old, advantages, lengths)
         else:
@@ -404,3 +407,39 @@ def rlhf(flags, rollouts, drawn, function, blocks, *after_turn):
         run.update(sum(queue[: flags.gradient_accumulation_steps], []), number, blocks)
         del queue[: flags.gradient_accumulation_steps]
     return {role: trainer.history for role, trainer in run.trainers.items()}
+
+
+@torch.no_grad()
+def draw_a_round(actor, flags, rows):
+    """Each unfinished row draws up to --round_tokens more, and notes the log-prob at which it drew each."""
+    for row in rows:
+        for _ in range(flags.round_tokens):
+            if not row.has_ended:
+                logprobs = actor.distributions([row.prompt + row.answer + [EOS]])[0, -1]
+                row.answer.append(drawn_token(logprobs, row.uniforms[len(row.answer)], flags))
+                row.drawn_at.append(logprobs[row.answer[-1]])
+                row.has_ended = row.answer[-1] == EOS or len(row.answer) == flags.max_answer_seq_len
+
+
+def rlhf_with_carry_over(flags, prompts, drawn, function):
+    """It writes its own answers to `prompts`, which are in the run's order. An update is one batch of whole groups."""
+    run, groups, trained, wanted = Rlhf(flags, drawn, function), [], [], flags.per_device_generation_batch_size
+    run.check_draws, upcoming = lambda _: None, enumerate(prompts)
+
+    def new_row(prompt, *seed):
+        uniforms = np.random.default_rng([flags.seed, *seed]).random(flags.max_answer_seq_len, dtype=np.float32)
+        return SimpleNamespace(prompt=prompt, uniforms=uniforms, answer=[], drawn_at=[], has_ended=False)
+
+    for number in range(1, flags.max_steps + 1):
+        while len(ended := [group for group in groups if all(row.has_ended for row in group)]) < wanted:
+            for index, prompt in islice(upcoming, wanted):
+                groups.append([new_row(prompt, index, n) for n in range(flags.samples_per_prompt)])
+            draw_a_round(run.actor, flags, sum(groups, []))
+        groups = [group for group in groups if not any(group is taken for taken in ended[:wanted])]
+        rows = sum(ended[:wanted], [])
+        trained.append([(row.prompt, row.answer) for row in rows])
+        samples = run.experience(trained[-1])
+        for sample, row in zip(samples, rows, strict=True):
+            sample.drawn_at = torch.stack(row.drawn_at)
+        run.update(samples, number, None)
+    return {role: trainer.history for role, trainer in run.trainers.items()}, trained

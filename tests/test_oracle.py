@@ -65,8 +65,10 @@ NOT_IN_THE_MATHS = """
     print_answers_interval enable_tensorboard tensorboard_path enable_wandb local_rank deepspeed deepspeed_config
     status_file prompt_format system_prompt chat_template chat_template_kwargs long_rows keep_best reward_workers
     reward_retries eval_samples tools environment max_turns tool_timeout tool_workers train_experts
-    hold_out label_column template_date save_minutes lora_start answer_only_loss
+    hold_out label_column template_date save_minutes lora_start answer_only_loss response_template episode_threads
+    draft_tokens
 """
+WITH_A_TEST_OF_THEIR_OWN = {"round_tokens"}
 
 ROWS = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "dropout": 0, "learning_rate": 3e-3}
 ADAM = {"max_grad_norm": 0.05, "adam_betas": [0.5, 0.7], "lr_scheduler_type": "linear"}
@@ -295,6 +297,31 @@ def test_a_run_makes_the_oracles_updates_and_every_flag_counts(tmp_path, world, 
                 pytest.fail(f"--{name} makes no difference in this case")
 
 
+@pytest.mark.parametrize("estimator", ["grpo", "rloo", "gae"])
+def test_carry_over_draws_the_oracles_answers_and_makes_its_updates(tmp_path, world, monkeypatch, estimator):
+    algorithm = {
+        "advantage_estimator": estimator,
+        "max_answer_seq_len": 12,
+        "max_steps": 4,
+        "actor_learning_rate": 4e-3,
+    }
+    given, changed = flags_in(world, "rlhf", GROUPS | algorithm | {"round_tokens": 5})
+    in_order = {"round_tokens": 0, "max_answer_seq_len": 1, "max_steps": 7}
+    tiny.run("rlhf", **given | changed | in_order, dtype="fp32", output_dir=tmp_path / "order")
+    prompts = [prompt for pairs in sampled(tmp_path / "order", 1).values() for prompt, _ in pairs[::4]]
+
+    watched = watch_engines(monkeypatch)
+    tiny.run("rlhf", **given | changed, dtype="fp32", output_dir=tmp_path)
+    roles = dict(zip(["actor", "critic"], watched, strict=False))
+    starts, found = ({role: pair[part] for role, pair in roles.items()} for part in range(2))
+    flags = SimpleNamespace(**DEFAULTS["rlhf"] | given | changed)
+    wanted, trained = oracle.rlhf_with_carry_over(flags, prompts, starts, low_words)
+    assert list(sampled(tmp_path, 12).values()) == trained
+    assert_agree(found, wanted, starts)
+    first, *later = tiny.metrics(tmp_path, "carried_share")
+    assert first == 0 and min(later) > 0.5 and max(tiny.metrics(tmp_path, "logprob_gap")) > 0.05
+
+
 YOUNG = {"max_steps": 3, "lr_scheduler_type": "constant", "learning_rate": 1e-5, "lora_learning_rate": 2e-4}
 YOUNG_ADAPTERS = {"lora_dim": 8, "lora_alpha": 8, "only_optimize_lora": True}
 
@@ -398,6 +425,7 @@ def first_case_with(command, name):
 @pytest.mark.parametrize("command", DEFAULTS)
 def test_every_flag_that_enters_the_maths_is_in_a_case(command):
     names = {flag.name for flag in fields(RECIPES[command][0]) if flag.metadata and not flag.metadata["no_effect"]}
+    names -= WITH_A_TEST_OF_THEIR_OWN
     assert [name for name in names - set(NOT_IN_THE_MATHS.split()) if not first_case_with(command, name)] == [
         "dropout"
     ] * (command == "dpo")  # whose default, 0, is the only rate with no noise

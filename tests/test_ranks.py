@@ -283,6 +283,18 @@ def test_an_actor_that_stays_sharded_gives_the_same_tokens(on_two, flags_for):
     assert 4 * length <= steps < 8 * length  # each rank's 4 rows take its one slot in turn
 
 
+@pytest.mark.parametrize("gather_actor", ["yes", "no"])
+def test_carry_over_and_drafts_on_two_ranks_equal_one_rank_with_no_drafts(on_one, on_two, flags_for, gather_actor):
+    own = {"round_tokens": 3, "temperature": 0.3, "save_rollouts": True, "actor_learning_rate": 1e-5, "dtype": "fp32"}
+    one = on_one("rlhf", flags_for("rlhf", 0, 4, 1) | own | {"draft_tokens": 0})
+    drafting = {"draft_tokens": 2, "gather_actor": gather_actor, "rollout_batch_size": 3}
+    two = on_two("rlhf", flags_for("rlhf", 3, 4, 2) | own | drafting)
+    assert answers(two) == answers(SimpleNamespace(folder=one)) and len(answers(two)) == 17
+    assert tiny.metrics(two.folder, "carried_share") == tiny.metrics(one, "carried_share")
+    assert max(tiny.metrics(one, "carried_share")) > 0
+    tiny.assert_same_weights(one / "actor", two.folder / "actor", atol=3e-5)
+
+
 def test_an_actor_on_the_plain_path_that_stays_sharded_gives_the_same_tokens(tmp_path, on_two, flags_for):
     bloom = tiny.language_model(tmp_path, "bloom", num_hidden_layers=1)
     flags = flags_for("rlhf", 3, 4, 2) | GREEDY | {"actor_model_name_or_path": bloom, "max_steps": 1}

@@ -91,6 +91,8 @@ class DeepSpeedRLHFEngine:
             actor_model_name_or_path=str(actor_model_name_or_path),
             critic_model_name_or_path=critic_model_name_or_path and str(critic_model_name_or_path),
         )
+        if config.round_tokens:
+            raise UserError("--round_tokens works in main.py. Here each batch of prompts needs its own answers back.")
         if config.has_episodes:
             raise UserError("--tools and --environment work in main.py. Padded batches cannot mark a tool's results.")
         zero.join_job(config.stall_timeout)

@@ -46,7 +46,7 @@ class RLHFConfig(RLConfig):
     sampler_weight_cap: float | None = flag(
         None,
         "Weigh each token by the trainer's probability over the sampler's, up to this; 0 for no weight. "
-        f"Default: {SAMPLER_WEIGHT_CAP:g} in 16 bits, and 0 in fp32.",
+        f"Default: {SAMPLER_WEIGHT_CAP:g} in 16 bits or with --round_tokens, and otherwise 0.",
         at_least=0,
     )
     cliprange_value: float = flag(0.2, "PPO's clip on the change of a value.", above=0)
@@ -90,7 +90,7 @@ class RLHFConfig(RLConfig):
             return 0.0
         if self.sampler_weight_cap is not None:
             return self.sampler_weight_cap
-        return SAMPLER_WEIGHT_CAP if self.is_in_16_bits else 0.0
+        return SAMPLER_WEIGHT_CAP if self.is_in_16_bits or self.round_tokens else 0.0
 
     @property
     def clips(self) -> tuple[float, float]:

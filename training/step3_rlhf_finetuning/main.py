@@ -52,9 +52,13 @@ def update(setup: Setup, config: RLHFConfig) -> None:
     # An update has no new prompts while an earlier round still has batches to train on.
     prompts = job.prompts_due()
     if prompts:
-        # 1. The actor answers each prompt, on its training weights.
+        # 1. The actor answers each prompt, on its training weights. With carry-over, as many groups come back, but
+        # they are the first to have ended.
         with job.timing("rollout_s"):
-            answered = roll_out(models, prompts, config.samples_per_prompt)
+            if job.carry_over.is_in_use:
+                answered = job.carry_over.take(models, len(prompts))
+            else:
+                answered = roll_out(models, prompts, config.samples_per_prompt)
 
         with job.timing("score_s"):
             # 2. The scorers give each answer its reward, and the reference gives its log-probs.

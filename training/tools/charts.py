@@ -60,6 +60,8 @@ UNPLOTTED = {
     "tokens",
     "tokens_computed",
     "decode_steps",
+    "tokens_per_step",
+    "carried_share",
 }
 # Each phase of an update: the key of its seconds, its label and its colour.
 PHASES = [

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, ClassVar, Literal
 
+from dschat.utils.chunks import MAX_DRAFT_TOKENS
 from dschat.utils.configs import STOCK_SCOPE
 from dschat.utils.errors import UserError
 from dschat.utils.flags.parser import Topic, flag
@@ -123,6 +124,9 @@ class RLConfig(RunConfig):
     generation_batches: int = flag(
         1, "Generation batches in one round.", at_least=1, old_name="generation_batch_numbers", fixed=True
     )
+    round_tokens: int = flag(
+        0, "Most tokens that an answer draws in a round. It goes on in the next; 0 for no limit.", at_least=0
+    )
     ppo_epochs: int = flag(1, "Passes over each round's sequences.", at_least=1, fixed=True)
     enable_test_mode: bool = flag(False, "Stop after --test_stop_step rounds.")
     test_stop_step: int = flag(0, "Rounds to run in test mode; 0 for all.", at_least=0)
@@ -155,6 +159,12 @@ class RLConfig(RunConfig):
 
     _memory = Topic.MEMORY
     rollout_batch_size: int | None = flag(None, "The most rows that decode together. Default: planned.", at_least=1)
+    draft_tokens: int | None = flag(
+        None,
+        "Tokens that each row drafts in a decode step; 0 for none. Default: up to 3, while that pays.",
+        at_least=0,
+        at_most=MAX_DRAFT_TOKENS,
+    )
     gather_actor: Literal["auto", "yes", "no"] = flag(
         "auto", "Under ZeRO-3, whether each GPU holds the whole actor for a rollout. auto leaves it to the plan."
     )
@@ -241,6 +251,10 @@ class RLConfig(RunConfig):
             )
         if self.unsupervised_dataset_config_name and not self.unsupervised_dataset_name:
             raise UserError("--unsupervised_dataset_config_name needs --unsupervised_dataset_name.")
+        if self.round_tokens and self.has_episodes:
+            raise UserError(
+                "--round_tokens cannot be used with --tools or --environment, whose state no checkpoint can hold."
+            )
         if self.test_stop_step and not self.enable_test_mode:
             raise UserError("--test_stop_step needs --enable_test_mode.")
 

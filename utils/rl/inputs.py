@@ -1,7 +1,8 @@
 """Which models step 3 needs, and how they read its rows. All is decided before any weight loads."""
 
+import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -32,7 +33,7 @@ from dschat.utils.model.spec import ModelSpec, require_four_bit
 from dschat.utils.plan.workload import RolloutLoad, Workload
 from dschat.utils.rl.schedule import Schedule
 from dschat.utils.rl.tools.toolbox import Toolbox
-from dschat.utils.rollout.sampling import tokens_through_stop
+from dschat.utils.rollout.sampling import FindStop, tokens_through_stop
 from dschat.utils.runtime.lengths import limits_to_try, settle_first_that_fits
 
 OBSERVATION_TOKENS = 1024  # of room in a prompt, for what an environment's reset adds
@@ -153,7 +154,7 @@ class Inputs:
         )
         spec.check_length(config.sequence_tokens, flags)
 
-    def stop_finder(self, stop_strings: Sequence[str]) -> Callable[[list[int], list[int]], int | None] | None:
+    def stop_finder(self, stop_strings: Sequence[str]) -> FindStop | None:
         """What `Sampling.find_stop` takes for these strings, in which \\n stands for a newline."""
         stops = [text.replace("\\n", "\n") for text in stop_strings]
         return partial(tokens_through_stop, self.tokenizer, stops) if stops else None
@@ -219,6 +220,9 @@ class Inputs:
         items = config.per_device_training_batch_size * config.gradient_accumulation_steps
         if config.ppo_epochs == 1:
             items = min(items, rows)
+        if config.round_tokens:  # an answer of full length lasts so many rounds, and is half written on average
+            rounds = math.ceil(config.max_answer_seq_len / config.round_tokens)
+            rows *= 1 + rounds // 2
         return Workload(
             models,
             outputs,
@@ -291,4 +295,5 @@ def _rollout_load(config: RLConfig, rows: int, group_size: int) -> RolloutLoad:
         most_slots=config.rollout_batch_size,
         group_size=group_size,
         gathers_actor=None if config.gather_actor == "auto" else config.gather_actor == "yes",
+        draft_tokens=config.draft_tokens,
     )

@@ -11,6 +11,7 @@ from dschat.utils.data.tokenizing import Encoded, Note
 from dschat.utils.job import ranks, watchdog
 from dschat.utils.job.seeding import seed_from
 from dschat.utils.model.files.tokenizer import decode_answer, decode_with_tags
+from dschat.utils.packing import token_list
 from dschat.utils.rl.models import Models
 from dschat.utils.rl.samples import Sample
 from dschat.utils.rl.tools.episodes import Play, ToolUse, score_environments, start_environments
@@ -27,9 +28,21 @@ def roll_out(models: Models, prompts: Sequence[tuple[int, Encoded]], group_size:
     watchdog.enter("rollout")
     share = [(index, prompt, number) for index, prompt in ranks.share_of(prompts) for number in range(group_size)]
     samples = _play(models, models.tool_use, share) if models.tool_use else _answer(models, share)
-    by_rank = ranks.gather([replace(sample, environment=None) for sample in samples])
-    by_rank[ranks.rank()] = samples  # environments stay where they are
-    return [sample for rank_samples in by_rank for sample in rank_samples]
+    return on_all_ranks(samples)
+
+
+def on_all_ranks(samples: list[Sample]) -> list[Sample]:
+    """Every rank's samples, in the ranks' order. Environments stay where they are, and tokens travel as arrays."""
+    if ranks.count() == 1:
+        return samples
+    sent = [(replace(sample, tokens=[], environment=None), np.array(sample.tokens, np.int32)) for sample in samples]
+    gathered = []
+    for rank, received in enumerate(ranks.gather(sent)):
+        if rank == ranks.rank():
+            gathered += samples
+        else:
+            gathered += [replace(sample, tokens=token_list(tokens)) for sample, tokens in received]
+    return gathered
 
 
 def _answer(models: Models, share: Sequence[Asked]) -> list[Sample]:
@@ -37,7 +50,7 @@ def _answer(models: Models, share: Sequence[Asked]) -> list[Sample]:
     episodes = [sampler.add(Request(prompt.tokens, models.sampling, index, number)) for index, prompt, number in share]
     sampler.finish()
     pairs = zip(share, episodes, strict=True)
-    return [_sample(models, index, prompt, episode.turns) for (index, prompt, _), episode in pairs]
+    return [sample_of(models, index, prompt, episode.turns) for (index, prompt, _), episode in pairs]
 
 
 def _play(models: Models, tool_use: ToolUse, share: Sequence[Asked]) -> list[Sample]:
@@ -58,12 +71,12 @@ def _play(models: Models, tool_use: ToolUse, share: Sequence[Asked]) -> list[Sam
         score_environments(plays)
     samples = []
     for play, episode in zip(plays, episodes, strict=True):
-        sample = _sample(models, episode.request.index, play.prompt, episode.turns, play.replies)
+        sample = sample_of(models, episode.request.index, play.prompt, episode.turns, play.replies)
         samples.append(play.completed(sample, episode.turns[-1]))
     return samples
 
 
-def _sample(
+def sample_of(
     models: Models, index: int, prompt: Encoded, turns: Sequence[Answer], replies: Sequence[list[int]] = ()
 ) -> Sample:
     """The reply that stands between two turns is context, like the prompt."""

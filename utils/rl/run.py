@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from dschat.utils.data.tokenizing import Encoded
 from dschat.utils.engine.trainer import StepResult
 from dschat.utils.flags.rl import RLConfig
 from dschat.utils.job import ranks
+from dschat.utils.rl.carry_over import CarryOver
 from dschat.utils.rl.evaluation import Evaluation, ScoreSamples, answer_rows, outcome_of
 from dschat.utils.rl.figures import means_by_prompt
 from dschat.utils.rl.inputs import Inputs
@@ -17,11 +19,18 @@ from dschat.utils.rl.models import ModelLoader, Models
 from dschat.utils.rl.prompts import Prompts
 from dschat.utils.rl.reporting.health import Health, refuse_cut_answers
 from dschat.utils.rl.reporting.logs import RoundLog
-from dschat.utils.rl.reporting.metrics import Stopwatch, episode_metrics, flat_share, scorer_metrics, update_metrics
+from dschat.utils.rl.reporting.metrics import (
+    Stopwatch,
+    decode_metrics,
+    episode_metrics,
+    flat_share,
+    scorer_metrics,
+    update_metrics,
+)
 from dschat.utils.rl.reporting.outcomes import Outcome
 from dschat.utils.rl.rewards.functions import RewardFunctions
 from dschat.utils.rl.rewards.sources import RewardSources
-from dschat.utils.rl.samples import Experience
+from dschat.utils.rl.samples import Experience, answer_lengths
 from dschat.utils.rl.schedule import Schedule
 from dschat.utils.rl.state import LearningState
 from dschat.utils.rl.tools.toolbox import Toolbox
@@ -50,6 +59,7 @@ class RLRun:
         chunks = run.make_plan(inputs.workload(config), inputs.workload)
         self._prompts = Prompts(run, config, inputs, data)
         self.schedule = Schedule(config, len(self._prompts), ranks.count())
+        self.carry_over = CarryOver(config, self._prompts, self.schedule)
         self.state = LearningState(config)
         run.set_length(self.schedule.updates)
         self.schedule.warn_of_odd_sizes()
@@ -67,11 +77,16 @@ class RLRun:
         """Resumes, and yields the numbers of the updates still to do. Evaluations use `score`."""
         self._models = models
         self._logs = RoundLog(self._run, self._config, models, len(self._prompts))
-        progress: dict[str, Progress] = {"schedule": self.schedule, "learner": self.state, "logs": self._logs}
+        progress: dict[str, Progress] = {
+            "schedule": self.schedule,
+            "carry_over": self.carry_over,
+            "learner": self.state,
+            "logs": self._logs,
+        }
         evaluate = partial(self._evaluate, score) if self._config.eval_steps else None
         for step in self._run.updates(models.resumable, progress, evaluate):
             self._metrics = evaluate("start_eval") if evaluate and step == 1 else {}
-            self._decode_steps_before = models.actor.sampler.decode_steps
+            self._counts_before = copy(models.actor.sampler.counts)
             yield step
 
     def timing(self, phase: str) -> AbstractContextManager[None]:
@@ -88,11 +103,13 @@ class RLRun:
             refuse_cut_answers(samples, self._config)
         self.schedule.add(samples)
         self._logs.rollout(samples)
-        decode_steps = self._models.actor.sampler.decode_steps - self._decode_steps_before
         outcomes = [Outcome.of(sample, row=sample.index) for sample in samples]
         self._health.see_rollout(samples, outcomes)
         self._metrics |= scorer_metrics(outcomes) | episode_metrics(outcomes)
-        self._metrics["decode_steps"] = int(ranks.maximum(decode_steps))
+        self._metrics |= decode_metrics(self._counts_before, self._models.actor.sampler.counts)
+        if self.carry_over.is_in_use or any(sample.carried_tokens for sample in samples):
+            carried_tokens = sum(sample.carried_tokens for sample in samples)
+            self._metrics["carried_share"] = carried_tokens / sum(answer_lengths(samples))
 
     def take_batches(self) -> list[list[Experience]]:
         """The batches that this update trains on."""

@@ -74,7 +74,7 @@ class Identity:
             else:
                 self._refuse(
                     f"{name} was {before} in that run and is {value} now, and only a checkpoint of format version 2 "
-                    "can be sharded anew"
+                    "or later can be sharded anew"
                 )
 
     def add_tools(self, digest: str, tokens: int) -> None:
@@ -89,8 +89,9 @@ class Identity:
     @property
     def has_other_sizes(self) -> bool:
         """Whether the chunks that the earlier run's plan chose may no longer suit."""
-        answers = self.flags.get("max_answer_seq_len")
-        has_other_answers = self.earlier["flags"].get("max_answer_seq_len", answers) != answers
+        before = {"round_tokens": 0} | self.earlier["flags"]
+        names = self.flags.keys() & before.keys() & {"max_answer_seq_len", "round_tokens"}
+        has_other_answers = any(before[name] != self.flags[name] for name in names)
         return self.is_resharded or bool(self.may_differ) or has_other_answers
 
     def _is_only_the_reference_new(self, models: list[str]) -> bool:

@@ -208,7 +208,8 @@ def symptoms_of_update(
             "Raise --kl_ctl, set --target_kl, or lower the actor's learning rate.",
         )
 
-    if metrics["logprob_gap"] > LARGE_GAP:
+    # Older weights drew the tokens that were carried over, so those have a gap for a good reason.
+    if metrics["logprob_gap"] > LARGE_GAP and not metrics.get("carried_share"):
         yield Symptom(
             "gap",
             "There is a large gap between the sampler's and the trainer's log-probs (logprob_gap), probably from "

@@ -19,6 +19,7 @@ from dschat.utils.rl.rewards.marks import TIMED_OUT
 from dschat.utils.rl.samples import Experience, answer_lengths, by_prompt, scores_of
 from dschat.utils.rl.schedule import Round
 from dschat.utils.rl.state import LearningState
+from dschat.utils.rollout.decode_loop import DecodeCounts
 
 PHASES = ("rollout_s", "score_s", "train_s")
 
@@ -73,6 +74,15 @@ def episode_metrics(outcomes: Sequence[Outcome]) -> dict[str, float]:
         "tool_calls": fmean(outcome.tool_calls or 0 for outcome in outcomes),
         "tool_failures": fmean(len(outcome.tool_failures or ()) for outcome in outcomes),
     }
+
+
+def decode_metrics(before: DecodeCounts, after: DecodeCounts) -> dict[str, float | None]:
+    """Of a rollout: the steps of the rank that took most, and the tokens that a row drew in a step."""
+    counts = ranks.gather(
+        (after.steps - before.steps, after.row_steps - before.row_steps, after.tokens - before.tokens)
+    )
+    steps, row_steps, tokens = zip(*counts, strict=True)
+    return {"decode_steps": max(steps), "tokens_per_step": sum(tokens) / sum(row_steps) if any(row_steps) else None}
 
 
 def flat_share(rounds: Sequence[Round], config: RLConfig) -> float | None:

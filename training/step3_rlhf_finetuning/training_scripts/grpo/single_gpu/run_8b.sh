@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # GRPO with Qwen/Qwen3-8B and LoRA, on one GPU. Run it from training/step3_rlhf_finetuning:
 #   bash training_scripts/grpo/single_gpu/run_8b.sh [MODEL] [DATA] [REWARD] [OUTPUT] [flags for grpo.py]
-# Planned peak: 62 of 79 GiB per GPU, and 5 GiB of host RAM per node (estimates).
+# Planned peak: 65 of 79 GiB per GPU, and 5 GiB of host RAM per node (estimates).
 # By default it learns GSM8K, which needs `pip install math-verify`. A --reward_function among the flags adds to REWARD.
 helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
 source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Step 3 with facebook/opt-13b and LoRA, on one GPU. Run it from training/step3_rlhf_finetuning:
 #   bash training_scripts/opt/single_gpu/run_13b_long.sh [ACTOR] [CRITIC] [ACTOR_ZERO_STAGE] [CRITIC_ZERO_STAGE] [OUTPUT] [flags for main.py]
-# Planned peak: 67 of 79 GiB per GPU, and 5 GiB of host RAM per node (estimates).
+# Planned peak: 71 of 79 GiB per GPU, and 5 GiB of host RAM per node (estimates).
 # ACTOR and CRITIC are the folders of steps 1 and 2. The defaults name their shapes, for DRY_RUN=1.
 helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
 source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
