@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from pathlib import Path
 from types import SimpleNamespace
 
 import chats
@@ -96,6 +97,17 @@ def test_chunks_change_nothing_and_an_environment_resumes_bit_for_bit(tmp_path, 
     assert max(sum(one["role"] == "assistant" for one in row["messages"]) for row in rows) == 3
     tiny.run("report", tmp_path / "whole")
     assert "<code>look({})</code>" in (tmp_path / "whole/report.html").read_text()
+
+
+@pytest.mark.parametrize("task, is_mixed", [("secret", False), ("next(TASKS) % 4", True)])
+def test_a_run_warns_if_one_groups_answers_get_different_tasks(tmp_path, counting, task, is_mixed):
+    code = Path(counting["environment"].removesuffix(":Counter")).read_text()
+    code = code.replace('return f" {secret}"', f'return f" {{{task}}}"')
+    (tmp_path / "e.py").write_text(f"{code}\nTASKS = iter(range(1000))\n")
+    tiny.run(
+        "grpo", **counting | {"environment": f"{tmp_path}/e.py:Counter", "max_steps": 1}, output_dir=tmp_path / "o"
+    )
+    assert any("different tasks" in warning for warning in log.warnings) == is_mixed
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,7 @@ import dschat
 from dschat.utils import log
 from dschat.utils.errors import UserError
 from dschat.utils.runtime.best import Best
+from dschat.utils.runtime.identity import code_digests
 
 
 @pytest.fixture
@@ -53,6 +54,48 @@ def test_partial_credit_is_no_pass(flags):
         "eval", **flags, reward_function=lambda answers, n: [1 if not k else 0.1 for k in n]
     ).metrics
     assert found["eval_pass_at_1"] == 0.1
+    (found,) = dschat.train("eval", **flags, reward_function=lambda answers: [0.1] * len(answers)).metrics
+    assert (found["eval_pass_at_1"], found["eval_pass_score"]) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "statement", ["from .deep.scale import SCALE", "from checks.deep import SCALE", "from flat import SCALE"]
+)
+def test_an_edit_to_a_file_that_the_reward_imports_is_a_change_of_the_reward(tmp_path, statement):
+    files = {
+        "checks/__init__.py": "",
+        "checks/reward.py": f"import json\n{statement}\n",
+        "checks/flat.py": "from checks.deep import scale\nSCALE = scale.SCALE\n",
+        "checks/deep/__init__.py": "from .scale import SCALE\n",
+        "checks/deep/scale.py": "SCALE = 1\n",
+        "checks/unused.py": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    digests = []
+    for edited in ("checks/__init__.py", "checks/unused.py", "checks/deep/scale.py"):
+        (tmp_path / edited).write_text("SCALE = 2\n")
+        digests.append(code_digests({"reward_function": [f"{tmp_path}/checks/reward.py:f"]}))
+    assert digests[0] == digests[1] != digests[2]
+
+
+def test_keep_best_says_when_the_starting_model_was_better():
+    best = Best("eval_reward", 1)
+    best.offer(1, {"start_eval_reward": 2.8})
+    best.offer(2, {"eval_reward": 2.7})
+    best.warn_if_the_start_was_better()
+    best.offer(3, {"eval_reward": 2.9})
+    best.warn_if_the_start_was_better()
+    assert log.warnings == ["No update evaluated as well as the starting model, which had eval_reward 2.8."]
+
+
+def test_resuming_from_the_runs_own_settings_reports_only_what_has_changed(tmp_path, grpo, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("f.py").write_text("def f(answers): return [len(answer) for answer in answers]\n")
+    dschat.train("grpo", **grpo | {"data_path": "rows.jsonl"}, reward_function="f.py:f", max_steps=1)
+    dschat.train("grpo", config="run/run.yaml", resume=True, max_steps=2)
+    assert "Changed after update 1: --max_steps from 1 to 2." in log.warnings
 
 
 def test_figures_say_how_few_prompts_they_are_over_and_none_is_an_error(flags, capsys):
@@ -96,7 +139,7 @@ def test_eval_keeps_its_answers_as_they_come_and_resumes_to_the_same_figures(fla
         file.write('{"row": 4, "prom')
 
     is_mended = True
-    with pytest.raises(UserError, match="a change in the prompts, the sampling or the rewards"):
+    with pytest.raises(UserError, match="a change in"):
         dschat.train("eval", **flags | {"temperature": 0.5}, output_dir=tmp_path / "cut", resume=True)
     resumed = dschat.train(
         "eval", reward_function=reward, rollout_batch_size=1, output_dir=tmp_path / "cut", resume=True

@@ -126,6 +126,32 @@ def file_of(value: str) -> Path | None:
     return Path(place).resolve() if place.endswith(".py") and Path(place).is_file() else None
 
 
+def _imported_names(file: Path) -> Iterator[tuple[int, str]]:
+    """Each dotted name that may be a module which the file imports, with the count of dots before it."""
+    with suppress(OSError, SyntaxError, ValueError):  # loading the file says what is wrong with it
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from ((0, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names)
+
+
+def imported_files(file: Path) -> list[Path]:
+    """The user's own files that this one imports, directly or through others. Installed packages are left out."""
+    root = _package_root(file)
+    if str(root) in (*site.getsitepackages(), site.getusersitepackages()):
+        return []
+    near = set(itertools.islice(_files_near(file), MOST_FILES_KEPT))
+    found = [file]
+    for importer in found:
+        for level, name in _imported_names(importer):
+            folders = importer.parents[level - 1 : level] if level else (file.parent, root)
+            for folder, module in itertools.product(folders, itertools.accumulate(name.split("."), os.path.join)):
+                candidates = (folder / f"{module}.py", folder / module / "__init__.py")
+                found += [path for path in candidates if path in near and path not in found]
+    return found[1:]
+
+
 def _import_file(file: Path) -> ModuleType:
     """A file with relative imports is imported within its package. Any other needs none of that package's code."""
     root = _package_root(file)
@@ -175,11 +201,10 @@ class UserCode:
         if _is_module_name(place):
             _add_to_search_path(Path(self.folder))
         file = file_of(value)
-        if not name or not (file or _is_module_name(place)):
-            raise UserError(
-                f"{self.flag} takes file.py:name or module:name, and {place!r} is no Python file "
-                "or the name is missing."
-            )
+        if not name:
+            raise UserError(f"{self.flag} takes file.py:name or module:name, and in {place!r} the name is missing.")
+        if not (file or _is_module_name(place)):
+            raise UserError(f"{self.flag} takes file.py:name or module:name, and {place!r} is no Python file.")
         if file and place not in self._files:
             self._files[place] = file
             for near in itertools.islice(_files_near(file), MOST_FILES_KEPT):

@@ -142,7 +142,9 @@ def _other_metrics(runs: Sequence[RunLog]) -> list[str]:
                     not_numbers.add(key)
     unknown = keys - not_numbers - UNPLOTTED - CURVES.keys()
     return sorted(
-        key for key in unknown if not key.startswith(("pass_at_", "scored_prompts")) and not key.endswith("_se")
+        key
+        for key in unknown
+        if not key.startswith(("pass_at_", "pass_score", "scored_prompts")) and not key.endswith("_se")
     )
 
 

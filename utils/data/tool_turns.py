@@ -35,7 +35,11 @@ class ToolTurns:
 
     def require_a_stop_after_calls(self) -> None:
         if not self.turns.closing(has_calls=True):
-            raise self._refusal("has no token that ends a turn with a call, so the model would write the result too")
+            raise UserError(
+                "The chat template has no token that ends a turn with a call, so the model would write the result "
+                "too. Its marks may not be special tokens of this tokenizer, as when it is another family's template. "
+                "Give one that suits the tokenizer with --chat_template FILE."
+            )
 
     def _conversation(self, template_kwargs: Mapping[str, Any]) -> Conversation:
         return Conversation([], tools=self.tools, template_kwargs=dict(template_kwargs), place="An episode")

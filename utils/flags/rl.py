@@ -210,9 +210,10 @@ class RLConfig(RunConfig):
 
     def _check_rewards(self) -> None:
         if not (self.has_reward or self.teacher_model_name_or_path or self.is_planning):
+            again = " To resume, name any code again, or pass the run's run.yaml as --config." if self.resume else ""
             raise UserError(
                 "Step 3 needs a reward: give --critic_model_name_or_path, --reward_function, --environment or "
-                "--teacher_model_name_or_path."
+                f"--teacher_model_name_or_path.{again}"
             )
         weights = len(self.reward_weights)
         functions = len(self.reward_function)

@@ -55,6 +55,8 @@ class EvalRun:
                 "Name rows that it has not seen with --eval_data_path."
             )
         self._evaluation = Evaluation(config, prompts, Health(config, inputs))
+        if self._evaluation.count < len(prompts):
+            log.say(f"By --eval_prompts, only the first {self._evaluation.count:,} of them are used.")
         self._sources = [spec.source for spec in workload.models.values()]
         self._outcomes: list[Outcome] = ranks.gather(self._earlier_outcomes() if ranks.rank() == 0 else [])[0]
         self.loader = ModelLoader(config, inputs, chunks, updates=1)
@@ -72,7 +74,8 @@ class EvalRun:
 
     def _identity(self) -> dict[str, str]:
         """What a resumed evaluation must share with the one that it completes, by the words for a change in it."""
-        identity = {"command": self._config.command, "the prompts, the sampling or the rewards": self._evaluation.basis}
+        identity = {"command": self._config.command}
+        identity |= {name: json.dumps(value) for name, value in self._evaluation.conditions.items()}
         identity |= {f"the model in {source.flag}": source.digest for source in self._sources}
         return identity | {"--dtype or --load_in_4bit": f"{self._config.dtype} {self._config.load_in_4bit}"}
 

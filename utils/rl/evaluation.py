@@ -49,9 +49,13 @@ class Evaluation:
         self._prompts = prompts
         self.count = min(len(prompts), config.eval_prompts or len(prompts))
         functions = [value.rpartition(":")[2] for value in (*config.reward_function, config.environment or "")]
-        code = code_digests(config.values())
-        settings = [prompts.digest, self.count, functions, code, *(getattr(config, name) for name in SETTINGS)]
-        self.basis = xxhash.xxh3_64_hexdigest(json.dumps(settings).encode())  # equal where figures can be compared
+        # Figures can be compared where all of this is equal. The keys are the words for a change in each part.
+        self.conditions = {
+            "the prompts": [prompts.digest, self.count],
+            "the rewards or their code": [functions, code_digests(config.values())],
+            **{f"--{name}": getattr(config, name) for name in SETTINGS},
+        }
+        self.basis = xxhash.xxh3_64_hexdigest(json.dumps(self.conditions).encode())
 
     def rounds(self, models: Models, score: ScoreSamples, first_row: int = 0) -> Iterator[list[Experience]]:
         """Yields the scored answers as they come. The global generators are seeded for each round alone."""

@@ -11,7 +11,7 @@ from dschat.utils.rl.reporting.metrics import episode_metrics, scorer_metrics
 from dschat.utils.rl.reporting.outcomes import Outcome
 
 Figures = dict[str, float | None]
-FULL_MARKS = 1.0  # what an answer needs to pass, where a reward gives partial credit
+FULL_MARKS = 1.0
 
 
 def pass_at(k: int, answers: int, passes: int) -> float:
@@ -42,12 +42,16 @@ def means_by_prompt(outcomes: Sequence[Outcome], name: str) -> dict[int, float]:
     return {row: float(np.mean(values)) for row, values in groups.items()}
 
 
-def _passes(groups: Mapping[int, list[float]], size: int, suffix: str) -> Figures:
-    """A score above 0 passes. If those differ, the reward gives partial credit, and a pass takes full marks."""
-    positive = {score for scores in groups.values() for score in scores if score > 0}
-    passing = {score for score in positive if score >= FULL_MARKS or len(positive) == 1}
-    passes = [sum(score in passing for score in scores) for scores in groups.values()]
-    found: Figures = {f"scored_prompts{suffix}": len(groups)}
+def _pass_score(scores: Iterable[float | None], is_alone: bool) -> float:
+    """A pass takes full marks. Only a bonus beside other rewards, given whole or not at all, may be smaller."""
+    positive = {score for score in scores if score is not None and score > 0}
+    is_bonus = len(positive) == 1 and not is_alone
+    return min(FULL_MARKS, *positive) if is_bonus else FULL_MARKS
+
+
+def _passes(groups: Mapping[int, list[float]], size: int, pass_score: float, suffix: str) -> Figures:
+    passes = [sum(score >= pass_score for score in scores) for scores in groups.values()]
+    found: Figures = {f"scored_prompts{suffix}": len(groups), f"pass_score{suffix}": pass_score}
     powers_of_two = [2**power for power in range(size.bit_length())]
     for k in sorted({size, *powers_of_two}):
         found |= _estimate(f"pass_at_{k}{suffix}", (pass_at(k, size, count) for count in passes))
@@ -60,8 +64,10 @@ def figures_of(outcomes: Sequence[Outcome]) -> Figures:
     rewards = means_by_prompt(outcomes, "score")
     found = _estimate("reward", rewards.values()) | {"scored_prompts": len(rewards)}
     for name in first.scores:
-        scores = (outcome.scores[name] for outcome in outcomes)
-        found |= _passes(_by_prompt(outcomes, scores), size, f"/{name}" if len(first.scores) > 1 else "")
+        scores = [outcome.scores[name] for outcome in outcomes]
+        is_alone = len(first.scores) == 1
+        suffix = "" if is_alone else f"/{name}"
+        found |= _passes(_by_prompt(outcomes, scores), size, _pass_score(scores, is_alone), suffix)
     found["kl"] = None if first.kl is None else fmean(outcome.kl or 0.0 for outcome in outcomes)
     if first.teacher_kl is not None:
         found |= _estimate("teacher_kl", means_by_prompt(outcomes, "teacher_kl").values())
@@ -94,11 +100,15 @@ def describe(found: Figures, outcomes: Sequence[Outcome]) -> str:
         labels = {f"pass_at_{k}{suffix}": f"pass@{k}" for k in range(1, len(outcomes) // prompts + 1)}
         return {name: label for name, label in labels.items() if name in found}
 
-    totals = _in_words(found, {"reward": "reward"} | pass_labels(""))
+    def pass_rule(suffix: str) -> str:
+        score = found.get(f"pass_score{suffix}")
+        return "" if score is None else f" (a score of {score:g} or more passes)"
+
+    totals = _in_words(found, {"reward": "reward"} | pass_labels("")) + pass_rule("")
     lines = [f"On {over(found['scored_prompts'])}, +- one standard error: {totals}"]
     for name in outcomes[0].scores:
         if f"scored_prompts/{name}" in found:
-            text = _in_words(found, {f"reward/{name}": "mean"} | pass_labels(f"/{name}"))
+            text = _in_words(found, {f"reward/{name}": "mean"} | pass_labels(f"/{name}")) + pass_rule(f"/{name}")
             lines.append(f"  {name}, on {over(found[f'scored_prompts/{name}'])}: {text}")
     if divergences := _in_words(found, {"kl": "KL", "teacher_kl": "KL to the teacher"}):
         lines.append(f"  On all {prompts:,} prompts: {divergences}")

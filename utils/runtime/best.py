@@ -21,6 +21,12 @@ class Best:
         # of each prompt in the last evaluation.
         self.basis = ""
         self.by_prompt: Mapping[int, float] = {}
+        self._at_start: float | None = None  # the metric before the first update
+
+    def warn_if_the_start_was_better(self) -> None:
+        at_start = self.record and self.record.get("at_start")
+        if self.record and at_start is not None and self.sign * (at_start - self.record["value"]) > 0:
+            log.warn(f"No update evaluated as well as the starting model, which had {self.metric} {at_start:.4g}.")
 
     def take_over(self, record: dict[str, Any]) -> bool:
         """Goes on from a checkpoint's record, unless that is of another evaluation. It says whether it has."""
@@ -34,10 +40,12 @@ class Best:
         return self.record is record
 
     def offer(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self._at_start = metrics.get(f"start_{self.metric}", self._at_start)
         value = metrics.get(self.metric, math.nan)
         by_prompt = {str(row): score for row, score in self.by_prompt.items()}  # as JSON would have the keys
         if math.isfinite(value) and self._is_beaten_by(value, by_prompt):
-            self.record = {"step": step, "metric": self.metric, "value": value}
+            at_start = (self.record or {}).get("at_start", self._at_start)
+            self.record = {"step": step, "metric": self.metric, "value": value, "at_start": at_start}
             self.record |= {"basis": self.basis, "by_prompt": by_prompt}
 
     def _is_beaten_by(self, value: float, by_prompt: Mapping[str, float]) -> bool:

@@ -11,10 +11,11 @@ import numpy as np
 from dschat.utils import log
 from dschat.utils.digests import file_digest
 from dschat.utils.errors import UserError
+from dschat.utils.flags.settings_file import from_anywhere
 from dschat.utils.flags.shared import RunConfig
 from dschat.utils.job import ranks
 from dschat.utils.migrations import explains_other_digest, stored_flags
-from dschat.utils.user_code import file_of
+from dschat.utils.user_code import file_of, imported_files
 
 RANKS = "the number of ranks"
 TOOLS = "the tools"
@@ -26,13 +27,22 @@ UNREMARKABLE_FLAGS = {"resume", "output_dir", "status_file", "local_rank", "max_
 
 
 def code_digests(flags: Mapping[str, Any]) -> dict[str, str]:
-    """For each flag that names the user's code, a digest of its files."""
+    """For each flag that names the user's code, a digest of its files, and one of the files that those import."""
     digests = {}
     for name, values in flags.items():
         if name.endswith(CODE_FLAGS) and values:
-            files = [file_of(value) for value in np.atleast_1d(values)]
-            digests[name] = " ".join(file_digest(file) for file in files if file)
+            files = [file for file in map(file_of, np.atleast_1d(values)) if file]
+            digests[name] = " ".join(map(file_digest, files))
+            imported = [helper for file in files for helper in imported_files(file)]
+            digests[f"{name}'s imports"] = " ".join(map(file_digest, imported))
     return digests
+
+
+def _in_full(name: str, value: Any) -> Any:
+    """A flag's value with whole paths, as a settings file has it."""
+    if isinstance(value, list):
+        return [_in_full(name, part) for part in value]
+    return from_anywhere(name.removeprefix("--"), value) if isinstance(value, str) else value
 
 
 class Identity:
@@ -169,7 +179,9 @@ class Identity:
         before[RANKS] = self._before(RANKS, ranks.count())
         now = {f"--{name}": value for name, value in self.flags.items()} | {RANKS: ranks.count()}
         changed = [
-            f"{name} from {value} to {now[name]}" for name, value in before.items() if now.get(name, value) != value
+            f"{name} from {value} to {now[name]}"
+            for name, value in before.items()
+            if _in_full(name, now.get(name, value)) != _in_full(name, value)
         ]
         code = self.earlier.get("code", {})
         changed += [f"the code in --{name}" for name, digest in self.code.items() if code.get(name, digest) != digest]

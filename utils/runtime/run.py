@@ -384,6 +384,7 @@ class Run:
                 f"Update {best['step']} evaluated best, with {best['metric']} {best['value']:.4g}. To get its model: "
                 f"dschat export {checkpoint} --output_dir DIR"
             )
+            self.best.warn_if_the_start_was_better()
         self.records.write_summary()
         ranks.barrier()
         folder = self.records.folder

@@ -14,7 +14,7 @@ from dschat.utils.flags.rl import RLConfig
 from dschat.utils.flags.shared import MOSTLY_FLAT
 from dschat.utils.rl.inputs import Inputs
 from dschat.utils.rl.reporting.outcomes import Outcome
-from dschat.utils.rl.samples import Experience
+from dschat.utils.rl.samples import Experience, by_prompt
 from dschat.utils.rl.tools.toolbox import FAILURES
 
 PATIENCE = 3  # A symptom must show in this many updates in a row, or in the whole of a shorter run.
@@ -217,6 +217,14 @@ def symptoms_of_update(
         )
 
 
+def _warn_of_mixed_groups(samples: Sequence[Experience]) -> None:
+    if any(sample.prompt != group[0].prompt for group in by_prompt(samples) for sample in group):
+        log.warn(
+            "The environment gives the answers of one group different tasks, so an easy task passes for a good answer. "
+            "Let a column of --data_path, such as a seed, decide the task in reset."
+        )
+
+
 class Health:
     """Warns once of each symptom that persists."""
 
@@ -232,6 +240,8 @@ class Health:
     def see_rollout(self, samples: Sequence[Experience], outcomes: Sequence[Outcome]) -> None:
         """Its symptoms count for every update until the next rollout."""
         self._of_last_rollout = symptoms_of_answers(self.config, self.inputs, outcomes)
+        if not self._rollouts and self.config.environment and not self.config.has_critic:
+            _warn_of_mixed_groups(samples)
         self._rollouts += 1
         self._rollouts_with_no_score += 1
         has_a_score = any(sample.is_scored for sample in samples)
