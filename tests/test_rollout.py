@@ -3,9 +3,10 @@ import pytest
 import tiny
 import torch
 from models import Operations
+from transformers import TopPLogitsWarper
 
 from dschat.utils.rollout.projections import joined_projections
-from dschat.utils.rollout.sampling import Request, Sampling
+from dschat.utils.rollout.sampling import Request, Sampling, least_in_nucleus
 
 PROMPTS = models.texts((1, 13, 4, 9, 9))
 
@@ -80,6 +81,18 @@ def test_draws_follow_the_distribution_and_skip_ids_that_are_no_token(options, w
     tokens, logprobs = Sampling(1, (), temperature=2.0, **options).draw(logits, uniform, vocabulary=4)
     assert (tokens[:, 0].bincount(minlength=5) / 1000).tolist() == pytest.approx([*wanted, 0], abs=2e-3)
     torch.testing.assert_close(logprobs.exp(), torch.tensor([0.1, 0.4, 0.2, 0.3])[tokens])
+
+
+@pytest.mark.parametrize("top_p", [1e-20, 0.1, 0.5, 0.9, 0.999])
+def test_top_p_keeps_the_tokens_that_transformers_keeps_and_sorts_nothing(top_p):
+    torch.manual_seed(0)
+    logits = torch.randn(60, 3000) * torch.logspace(-2, 2, 60)[:, None]
+    probs = logits.softmax(1)
+    with Operations() as operations:
+        kept = probs >= least_in_nucleus(probs, top_p)
+    wanted = TopPLogitsWarper(top_p)(None, probs.double().log()).isfinite()
+    assert torch.equal(kept, probs >= probs.where(wanted, 1).amin(1, keepdim=True))  # equal ones stay together
+    assert not {"sort", "topk"} & set(operations.names)
 
 
 @pytest.mark.parametrize("family", tiny.REGISTERED)

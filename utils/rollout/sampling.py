@@ -18,6 +18,29 @@ FinishReason = Literal["stop_token", "stop_string", "length", "paused"]
 # It takes a prompt, the answer so far, and how many of the answer's tokens are known to hold no stop string. It says
 # how many of them complete one, if any do.
 FindStop = Callable[[list[int], list[int], int], int | None]
+DIGIT_BITS = 15  # a probability in fp32 uses only its low 30 bits
+MASS_UNITS = 2.0**48
+
+
+def least_in_nucleus(probs: Tensor, share: float) -> Tensor:
+    """For each row, the smallest of the largest probabilities that make up this share of its sum. It sorts nothing.
+
+    Positive floats are ordered as their bits are, so two histograms of the mass give the result's high and low bits.
+    The mass is in whole numbers, whose sums do not depend on the order in which a card adds them.
+    """
+    bits = probs.view(torch.int32)
+    mass = (probs * MASS_UNITS).long()
+    may_drop = (mass.sum(1, keepdim=True).double() * (1 - share)).long()
+    least = torch.zeros_like(may_drop)
+    for shift in (DIGIT_BITS, 0):
+        digits = (bits >> shift).bitwise_and_(2**DIGIT_BITS - 1).long()
+        histogram = mass.new_zeros(len(mass), 2**DIGIT_BITS).scatter_add_(1, digits, mass)
+        up_to = histogram.cumsum(1)
+        digit = torch.searchsorted(up_to, may_drop, right=True).clamp_(max=2**DIGIT_BITS - 1)
+        may_drop -= up_to.gather(1, digit) - histogram.gather(1, digit)
+        mass.masked_fill_(digits != digit, 0)
+        least += digit << shift
+    return torch.minimum(least.int().view(torch.float32), probs.amax(1, keepdim=True))
 
 
 @dataclass(frozen=True)
@@ -54,18 +77,12 @@ class Sampling:
 
     def _truncated(self, probs: Tensor) -> Tensor:
         """Gives a probability of 0 to the tokens that top-k and top-p cut off."""
-        if not self.top_k and self.top_p == 1:
-            return probs
         if self.top_k:
-            ranked = probs.topk(min(self.top_k, probs.shape[1])).values
-        else:
-            ranked = probs.sort(descending=True).values
-        least = ranked[:, -1:]
+            least = probs.topk(min(self.top_k, probs.shape[1])).values[:, -1:]
+            probs = probs * (probs >= least)
         if self.top_p < 1:
-            mass = ranked.cumsum(1)
-            last_kept = (mass < self.top_p * mass[:, -1:]).sum(1, keepdim=True)
-            least = ranked.gather(1, last_kept)
-        return probs * (probs >= least)
+            probs = probs * (probs >= least_in_nucleus(probs, self.top_p))
+        return probs
 
 
 @dataclass(frozen=True)
