@@ -26,7 +26,7 @@ TWINS = {
     "attention": ["test_graphs and llama", "over_packs and llama", "test_logits", "thousand_captures"],
     "rounding": ["test_rounding_kernels", "training_pass_keeps and bias", "fused_weights and llama", "auto_is_fp16"],
     "experts": ["todays_families and gpt_oss", "adapted_experts and qwen3_moe"],
-    "recurrence": ["test_delta_kernel", "todays_families and qwen3_5 and not moe"],
+    "recurrence": ["test_delta_", "todays_families and qwen3_5 and not moe"],
 }
 DEFAULT = [*TWINS, "main", "G", "P"]
 

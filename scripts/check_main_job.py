@@ -1,5 +1,7 @@
-"""`dschat grpo` and `dschat rlhf` on SmolLM2-135M with LoRA, and no flag that chooses a type or a path. It fails unless
-they take every fast path, the sampler agrees with the trainer, and the saved model is the one that was sampled.
+"""`dschat grpo` and `dschat rlhf` on SmolLM2-135M with LoRA. It fails unless they take every fast path, the sampler
+agrees with the trainer, and the saved model is the one that was sampled.
+
+The first has no flag that chooses a type or a path. The second always drafts, and carries answers over.
 
 python scripts/check_main_job.py                      # on a card, with random weights
 bash scripts/on_pretend_card.sh python scripts/check_main_job.py --model HuggingFaceTB/SmolLM2-135M-Instruct --short
@@ -103,6 +105,7 @@ def main(argv: list[str] | None = None) -> int:
             --actor_lora_dim 32 --max_steps 2 --max_prompt_seq_len 128 --per_device_generation_batch_size 2"""
         by_grpo = f"{flags} --max_answer_seq_len {long_answer}"
         by_ppo = f"{flags} --max_answer_seq_len {short_answer} --per_device_training_batch_size 2 --num_warmup_steps 0"
+        by_ppo += f" --draft_tokens 3 --round_tokens {short_answer // 2}"
         results = [check("grpo", grpo, by_grpo, folder / "grpo"), check("rlhf", rlhf, by_ppo, folder / "rlhf")]
     return int(not all(results))
 

@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import kernel_cases
 import models
+import pretend_fla
 import psutil
 import pytest
 import tiny
@@ -23,6 +24,8 @@ from dschat.utils.model.checks.probes import failure_of
 from dschat.utils.model.families import family_of
 from dschat.utils.model.fusing import fused
 from dschat.utils.model.packed import Paths
+from dschat.utils.model.recurrence import segments
+from dschat.utils.model.recurrence.hooks import Deltas
 from dschat.utils.model.small_sums import kernels_pass
 from dschat.utils.overriding import overridden
 from dschat.utils.packing import Pack
@@ -73,6 +76,25 @@ def test_delta_kernel(shape):
     kernel_cases.compare_delta(*shape, torch.bfloat16, CUDA)
 
 
+@pytest.mark.parametrize("way", ["doubling", "fla"])
+def test_delta_nets_train_alike_by_each_way(monkeypatch, way):
+    if way == "fla" and IS_REAL:
+        pytest.importorskip("fla")
+    elif way == "fla":
+        pretend_fla.install(monkeypatch)
+    lengths, width = ([3000, 700, 90], 128) if IS_REAL else ([200, 70, 9], 16)
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, sum(lengths), 2, width, device=CUDA, dtype=torch.bfloat16)
+    decay, rate = torch.rand(2, sum(lengths), 2, device=CUDA)
+    deltas = Deltas(*(tensor.clone().requires_grad_() for tensor in (query, key, value, -decay / 100, rate.bfloat16())))
+    results = []
+    for most_in_turn, by_fla in ((999, False), (0, way == "fla")):
+        monkeypatch.setattr(segments, "MOST_GENERATIONS_IN_TURN", {"cuda": most_in_turn, "cpu": most_in_turn})
+        outputs = segments.Segments(lengths, [-1, 99, -1], CUDA, by_fla).delta_rule(deltas)
+        results.append([outputs.detach(), *torch.autograd.grad(outputs, deltas, value)])
+    assert max(relative_error(*pair) for pair in zip(*results, strict=True)) < 0.03
+
+
 @pytest.mark.parametrize("shape", kernel_cases.UPDATE_SHAPES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_rounding_kernels(shape, dtype):
@@ -93,6 +115,23 @@ def assert_decodes_like_the_plain_forward(model, rows, tokens, **chunks):
 def test_graphs_decode_what_the_plain_forward_gives_while_rows_come_and_go(model):
     rows, tokens = (160, 128) if IS_REAL else (20, 40)
     assert_decodes_like_the_plain_forward(model, rows, tokens, rollout_rows=rows // 2, cache_tokens=rows * 24)
+
+
+@pytest.mark.parametrize("draft_tokens", [1, 3])
+def test_graphs_keep_only_the_drafts_that_the_plain_forward_would_draw(model, draft_tokens):
+    """With five tokens to choose from, many drafts are right."""
+    rows, tokens = (32, 1500) if IS_REAL else (4, 24)
+    prompts = [[1 + row % 4] * (1 + row) for row in range(rows)]
+    requests = [Request(prompt, Sampling(tokens, ()), row) for row, prompt in enumerate(prompts)]
+    with overridden(model, vocabulary=5):
+        sampler = models.sampler(model, draft_tokens=draft_tokens, rollout_rows=rows - 1)
+        episodes = models.played(sampler, requests, None)
+    assert sampler.counts.tokens > 1.1 * sampler.counts.row_steps
+    for prompt, (answer,) in list(zip(prompts, episodes, strict=True))[:: rows // 4]:
+        text = torch.tensor([prompt + answer.tokens], device=CUDA)
+        logprobs = model.model(text).logits[0, len(prompt) - 1 : -1, :5].float().log_softmax(1)
+        wanted = logprobs.gather(1, text[0, len(prompt) :, None])[:, 0].detach().cpu()
+        assert (torch.from_numpy(answer.logprobs) - wanted).abs().mean() < 0.05
 
 
 def test_graphs_go_on_from_a_rows_pages_after_flash_attention_has_added_a_reply(model):

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import kernel_cases
 import models
+import pretend_fla
 import pytest
 import tiny
 import torch
@@ -194,6 +195,16 @@ def test_each_broken_flash_kernel_is_rejected(tmp_path, monkeypatch):
     }.items():
         monkeypatch.setattr(flash, "attend_varlen", lambda pack, h, c=change: right(pack, replace(h, **c(h))))
         assert check_training_paths(model, "model", with_dropout=True).packing == "each", name
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_fla_trains_delta_nets_only_if_it_passes_its_check(tmp_path, monkeypatch, is_broken):
+    calls = pretend_fla.install(monkeypatch, forgets_states=is_broken)
+    model = models.load(tiny.shaped_model(tmp_path, "qwen3_5_text"), torch.bfloat16, CUDA)
+    assert any("fla failed its check" in warning for warning in log.warnings) == is_broken
+    calls.clear()
+    model(Pack.predicting(models.texts([9]), [1], CUDA))
+    assert bool(calls) != is_broken
 
 
 def test_a_flash_kernel_that_aligns_its_mask_at_the_top_left_gets_no_trees(small, monkeypatch):
