@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves
 from benchmark.sharing_workloads import SharingWorkload, floor_of
 from benchmark.workloads import Workload, least_work
 from dschat.tools.plan import plan_for
-from dschat.utils.chunks import Chunks
 from dschat.utils.model import packed, rotary, small_sums
 from dschat.utils.model.attention import Heads
 from dschat.utils.model.families import family_of
@@ -28,11 +27,9 @@ from dschat.utils.model.spec import ModelSpec, Tuning
 from dschat.utils.overriding import overridden
 from dschat.utils.packing import Pack
 from dschat.utils.partitioning import flattened, partition_trees
-from dschat.utils.rollout.decode_loop import DecodeLoop
-from dschat.utils.rollout.episodes import Episode
 from dschat.utils.rollout.paged_cache import PagedCache, states_of
 from dschat.utils.rollout.projections import joined_projections
-from dschat.utils.rollout.sampling import Request, Sampling
+from dschat.utils.rollout.sampling import Sampling
 from dschat.utils.rollout.scheduler import PAGE_TOKENS
 from dschat.utils.rollout.slots import Slots
 
@@ -90,7 +87,7 @@ def turn(query: Tensor, key: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return torch.cat([query, key], 1).split([query.shape[1], key.shape[1]], 1)
 
 
-def _actor(shape: str, lora_rank: int, tuned: bool = True) -> LanguageModel:
+def actor_on_meta(shape: str, lora_rank: int, tuned: bool = True) -> LanguageModel:
     tuning = Tuning("", lora_dim=lora_rank, only_lora=bool(lora_rank))
     stage = 0 if tuned else 3
     spec = ModelSpec("actor", ModelSource(shape, "", planning=True), "language", 0, tuning, None, stage)
@@ -146,7 +143,7 @@ def _fuse_bytes(model: LanguageModel, has_kernel: bool) -> int:
 
 def count(workload: Workload) -> dict[str, str]:
     """Untuned has the family's own rotary, ZeRO-3's adapter layers, no merge kernel, and q, k and v apart."""
-    tuned, untuned = (_actor(workload.actor, workload.lora_rank, tuned) for tuned in (True, False))
+    tuned, untuned = (actor_on_meta(workload.actor, workload.lora_rank, tuned) for tuned in (True, False))
     fuse_bytes = [_fuse_bytes(tuned, has_kernel) for has_kernel in (True, False)]
     with overridden(rotary, _turn=turn):
         passes = [_training_pass(model, workload) for model in (tuned, untuned)]
@@ -169,39 +166,6 @@ def count(workload: Workload) -> dict[str, str]:
     }
 
 
-def _cache_peak(workload: SharingWorkload, chunks: Chunks, lengths: list[list[int]]) -> str:
-    """The real scheduler and cache at a card's pace. In place of the model, each row stops at its given length."""
-    model = _actor(workload.model, 0)
-    sampling = Sampling(workload.answer_tokens, (0,))
-    episodes = {
-        Episode(Request([2 + prompt] * workload.prompt_tokens, sampling, prompt, n)): length
-        for prompt, group in enumerate(lengths)
-        for n, length in enumerate(group)
-    }
-    with overridden(rotary, _turn=turn):
-        cache = PagedCache(model, states_of(model, META), PAGE_TOKENS, META)
-    rollout = DecodeLoop(cache, list(episodes), sampling, chunks)
-
-    def read(rows: int, steps: int) -> tuple[list[list[int]], list[list[float]]]:
-        running = [rollout.episodes[row] for row in rollout.scheduler.held[:rows]]
-        tokens = []
-        for episode in running:
-            tokens_left = episodes[episode] - len(episode.drawn)
-            tokens.append([1 if step + 1 < tokens_left else 0 for step in range(steps)])  # 0 is the stop token
-        return tokens, [[0.0] * steps] * rows
-
-    with overridden(cache, prefill=id), overridden(rollout.slots, step=id, read=read):
-        while rollout.has_rows_here():
-            rollout.run_to_next_sync()
-    per_token = cache.nbytes / (1 + cache.pages[0]) / PAGE_TOKENS
-    in_use = rollout.scheduler.pools[0].size * PAGE_TOKENS
-    contiguous = workload.prompt_tokens + workload.answer_tokens
-    return (
-        f"{cache.nbytes / 1e9:.1f}, with {in_use * per_token / 1e9:.1f} in use, over {rollout.steps_done} steps; "
-        f"every row at its longest would take {workload.sequences * contiguous * per_token / 1e9:.1f}"
-    )
-
-
 def count_sharing(workload: SharingWorkload) -> dict[str, str]:
     """One update on a card of 79 GiB, in the plan's own micro-batches. Answers that stop have lengths drawn here."""
     command = "dpo" if workload.method == "dpo" else "rlhf"
@@ -217,10 +181,8 @@ def count_sharing(workload: SharingWorkload) -> dict[str, str]:
         texts = [prompt + draw.integers(2**16, size=length).tolist() for length in group]
         items += [texts] if workload.method == "dpo" else [[text] for text in texts]
 
-    model = _actor(workload.model, workload.lora_rank)
+    model = actor_on_meta(workload.model, workload.lora_rank)
     counts = {}
-    if workload.method == "grpo":
-        counts["GB of the KV cache at its peak"] = _cache_peak(workload, chunks, lengths)
     model.paths = replace(model.paths, prefix_trees=True, rotary_kernel=False)
     model.recompute(max(chunks.recompute_layers.values()))
     passes = ["training", "reference"] if workload.method == "dpo" else ["training"]

@@ -17,6 +17,7 @@ from random_models import read_jsonl, save_rows, spread
 
 from benchmark import peers
 from benchmark.counting import count, count_sharing
+from benchmark.long_rollouts import count_long_rollouts
 from benchmark.sharded import compare_sharded
 from benchmark.sharing import compare_sharing
 from benchmark.sharing_workloads import SHARING_WORKLOADS
@@ -157,7 +158,10 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     default = ["P", "L", "M", "G", "D", "steps", "shards"] if ON_GPU else ["cpu", "g", "d", "g-flat", "steps", "shards"]
     parser.add_argument(
-        "--only", nargs="+", choices=[*WORKLOADS, *SHARING_WORKLOADS, "steps", "shards", "counts"], default=default
+        "--only",
+        nargs="+",
+        choices=[*WORKLOADS, *SHARING_WORKLOADS, "steps", "shards", "counts", "long"],
+        default=default,
     )
     parser.add_argument("--updates", type=int, default=3, help="Timed updates of dschat, after one of warm-up.")
     parser.add_argument("--peer_updates", type=int, default=1 if ON_GPU else 2)
@@ -172,6 +176,10 @@ def main(argv: list[str] | None = None) -> int:
             counts = count(WORKLOADS[name]) if name in WORKLOADS else count_sharing(SHARING_WORKLOADS[name])
             print(f"\nWorkload {name}", *(f"  {what}: {value}" for what, value in counts.items()), sep="\n")
         args.only.remove("counts")
+    if "long" in args.only:
+        for line in count_long_rollouts():
+            print(line, flush=True)
+        args.only.remove("long")
     if not args.only:
         return 0
     cap_memory()
