@@ -1,6 +1,7 @@
 """Reading what earlier releases stored, in today's terms. docs/long-runs.md describes the formats.
 
-Release 0.1 wrote version 1 of the checkpoint format at first, and version 2 later. Release 0.2 changed the defaults.
+Release 0.1 wrote version 1 of the checkpoint format at first, and version 2 later. Release 0.2 writes version 3, and
+changed the defaults.
 """
 
 import json
