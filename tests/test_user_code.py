@@ -18,8 +18,11 @@ from tool_world import call
 import dschat
 from dschat.utils import log
 from dschat.utils.errors import RunError, UserError
+from dschat.utils.job.callers import InWorker
+from dschat.utils.job.calls import Call
 from dschat.utils.rl.rewards.functions import RewardFunctions
 from dschat.utils.rl.samples import Sample
+from dschat.utils.user_code import UserCode
 
 
 def write(folder, **files):
@@ -306,3 +309,15 @@ def test_an_episode_needs_a_task_from_somewhere_and_a_run_without_data_a_length(
         dschat.train("grpo", **flags)
     with pytest.raises(UserError, match="Add --max_steps"):
         dschat.train("grpo", **flags | {"max_steps": None})
+
+
+def test_a_worker_that_imports_torch_gets_its_ranks_card(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text(
+        "class cuda:\n    current = 0\n    is_available = lambda: True\n"
+        "    def set_device(index): cuda.current = index\n"
+    )
+    (tmp_path / "judge.py").write_text("import torch\ncard = torch.cuda.current\ndef f(): return card\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    (returned,) = InWorker(UserCode([f"{tmp_path}/judge.py:f"], "--reward_function")).call([Call(0, {})], 60)
+    assert returned.result == 3

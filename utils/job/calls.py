@@ -4,6 +4,8 @@ import asyncio
 import inspect
 import json
 import math
+import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
@@ -162,11 +164,20 @@ def _begin(function: Callable[..., Any], call: Call) -> Returned | Awaitable[Ret
         return _failed(error)
 
 
+def select_ranks_card() -> None:
+    """Makes "cuda" mean the rank's own card in this thread, if torch is in use. Each thread starts on the first."""
+    torch = sys.modules.get("torch")
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    if torch and local_rank and torch.cuda.is_available():
+        torch.cuda.set_device(local_rank)
+
+
 @cache
 def _loop(in_main_thread: bool) -> asyncio.AbstractEventLoop:
     """Returns an event loop that lasts, since clients and semaphores stay bound to the loop that first used them."""
     loop = asyncio.new_event_loop()
     if not in_main_thread:
+        loop.call_soon(select_ranks_card)
         threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 

@@ -9,14 +9,15 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
 from multiprocessing.connection import Connection
 from typing import Any
 
 from dschat.utils.errors import ERROR_PREFIX, UserError
 from dschat.utils.job import ending
-from dschat.utils.job.calls import Signature, make_calls
+from dschat.utils.job.calls import Signature, make_calls, select_ranks_card
 from dschat.utils.user_code import UserCode
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -49,8 +50,27 @@ def _seed(seed: int) -> None:
         sys.modules["torch"].manual_seed(seed)
 
 
+class _TorchFinder:
+    """Selects the rank's card as soon as the user's code imports torch. Most rewards never do."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == "torch" else None
+        if spec and spec.loader:
+            run_module = spec.loader.exec_module
+
+            def run_and_select(module: Any) -> None:
+                run_module(module)
+                select_ranks_card()
+
+            vars(spec.loader)["exec_module"] = run_and_select
+        return spec
+
+
 def _serve_calls(descriptor: int) -> None:
     """Answers a rank's calls over a pipe. The first message is the code to load."""
+    select_ranks_card()
+    sys.meta_path.insert(0, _TorchFinder)
     with Connection(descriptor) as rank, suppress(EOFError, OSError):
         code: UserCode = rank.recv()
         try:

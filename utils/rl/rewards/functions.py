@@ -62,7 +62,7 @@ class RewardFunctions:
         if workers:
             worker_callers = [InWorker(code) for _ in range(workers)]
             self.callers = worker_callers
-            signatures = worker_callers[0].signatures()
+            signatures, *_ = [worker.signatures() for worker in worker_callers]  # the plan must see what all load
         else:
             loaded = code.load_here()
             signatures = [Signature.of(function) for function in loaded]
