@@ -115,7 +115,7 @@ def _attend(  # type: ignore[no-untyped-def]
         is_new = (n < width)[:, None] & in_dim
         new_k = tl.load(K + ((row * width + n) * k_token + head * k_head)[:, None] + d[None, :], is_new, 0.0)
         new_v = tl.load(V + ((row * width + n) * v_token + head * v_head)[:, None] + d[None, :], is_new, 0.0)
-        is_stored = (n < tl.load(Length + row)) & (tl.program_id(2) == 0)
+        is_stored = n < tl.load(Length + row, tl.program_id(2) == 0, 0)
         new_page = tl.load(Table + (position + n) // PAGE, is_stored, 0).to(tl.int64)
         new_offsets = ((new_page * KV_HEADS + head) * PAGE + (position + n) % PAGE)[:, None] * DIM + d[None, :]
         tl.store(KCache + new_offsets, new_k, is_stored[:, None] & in_dim)
