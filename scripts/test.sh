@@ -9,7 +9,7 @@ EXTRAS=test
 source "$(dirname "$0")/venv.sh"
 [[ $# -eq 0 || $* == --quick ]] || exec pytest "$@"
 
-export CUDA_VISIBLE_DEVICES=
+export CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1
 on_cpu=(pytest -q -n 2 --dist loadgroup)
 ruff check .
 ruff format --check --quiet .

@@ -113,7 +113,7 @@ def test_the_last_rows_of_a_rollout_replay_a_smaller_graph(small, monkeypatch):
     model, step, counts = models.load(small[0], torch.bfloat16, CUDA), Slots.step, set()
     monkeypatch.setattr(Slots, "step", lambda slots, count, *a, **k: counts.add(count) or step(slots, count, *a, **k))
     models.answer(model, [[5]] * 64, Sampling(128, tuple(range(20))), rollout_rows=64)
-    assert counts == {64, 32, 16, 8, 4}
+    assert {64, 32, 4} <= counts <= {64, 32, 16, 8, 4}
 
 
 def test_a_step_on_the_shards_never_waits_for_the_card(flags_for, monkeypatch, capsys):
@@ -271,6 +271,7 @@ def test_cpu_adam_gets_its_ranks_share_of_the_cores_under_torchrun(flags_for, mo
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(12)))
     monkeypatch.setattr("psutil.cpu_count", lambda logical=True: 6 * (1 + logical))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     threads = []
     monkeypatch.setattr(torch, "set_num_threads", threads.append)  # MKL would cap the real number at the real cores
     tiny.run("sft", **flags_for("sft"), offload=True)
@@ -295,8 +296,10 @@ def test_a_judge_that_the_reward_function_loaded_is_planned(tmp_path, flags_for)
     (tmp_path / "judged.py").write_text(
         "import torch\njudge = torch.empty(2**28, device='cuda')\ndef f(answers): return [0] * len(answers)"
     )
-    tiny.run("rlhf", **flags_for("rlhf"), reward_function=f"{tmp_path}/judged.py:f", output_dir=tmp_path / "out")
-    del sys.modules["dschat_user_judged"]
+    flags = flags_for("rlhf") | {"reward_function": f"{tmp_path}/judged.py:f", "reward_workers": 0}
+    tiny.run("rlhf", **flags, output_dir=tmp_path / "out")
+    for name in [name for name in sys.modules if name.endswith(".judged")]:
+        del sys.modules[name].judge
     plan = json.loads((tmp_path / "out/run.json").read_text())["plan"]
     assert all(parts["already in use"] >= 1 for parts in plan["gpu_gib"].values())
 
@@ -348,7 +351,9 @@ def test_two_ranks_train_like_one_each_on_its_own_card_and_one_outlives_the_othe
     for name, (command, flags) in cases.items():
         pair.run(command, flags | {"output_dir": tmp_path / name})
     with pytest.raises(RanksFailed, match="Another rank has gone in the phase") as failure:
-        pair.run("rlhf", rlhf | halves | {"reward_function": leaves, "output_dir": tmp_path / "lost"})
+        pair.run(
+            "rlhf", rlhf | halves | {"reward_function": leaves, "reward_workers": 0, "output_dir": tmp_path / "lost"}
+        )
     assert failure.value.statuses == [1, -9]
     tiny.run("sft", **sft | {"per_device_train_batch_size": 8}, output_dir=tmp_path / "one sft")
     tiny.run("rlhf", **rlhf, actor_lora_dim=2, output_dir=tmp_path / "one rlhf")

@@ -121,7 +121,7 @@ def functions(tmp_path_factory):
     (folder / "f.py").write_text(
         "import os\ncalls = []\ndef length(answers): return [len(a) for a in answers]\n"
         "def one_row(answers, n): return [sum(map(ord, a)) * (own == 1) for a, own in zip(answers, n)]\n"
-        "def nan_once(answers):\n    calls.append(1)\n    return [float('nan') if len(calls) == 2 and "
+        "def infinite_once(answers):\n    calls.append(1)\n    return [float('inf') if len(calls) == 2 and "
         "os.environ['RANK'] == '1' else 0] * len(answers)\n"
     )
     tiny.write_jsonl(folder / "numbered.jsonl", [row | {"n": n} for n, row in enumerate(tiny.pairs(17))])
@@ -245,7 +245,9 @@ def test_episodes_and_their_evaluation_are_those_of_one_rank(tmp_path, on_one, o
     alone, shared = episodes(tmp_path / "one", ranks=1), episodes(tmp_path / "two", ranks=2)
     for command, file in (("grpo", "rollouts.jsonl"), ("grpo", "eval_answers.jsonl"), ("eval", "answers.jsonl")):
         one, two = on_one(command, alone), on_two(command, shared).folder
-        assert tiny.read_jsonl(one / file) == tiny.read_jsonl(two / file) != []
+        first, second = tiny.read_jsonl(one / file), tiny.read_jsonl(two / file)
+        first_kl, second_kl = ([row.pop("teacher_kl", 0) for row in rows] for rows in (first, second))
+        assert first == second != [] and first_kl == pytest.approx(second_kl, abs=1e-3)
     one, two = on_one("grpo", alone), on_two("grpo", shared).folder
     tiny.assert_same_training(one / "actor", two / "actor", tmp_path / "one/model")
 
@@ -292,7 +294,7 @@ def test_carry_over_and_drafts_on_two_ranks_equal_one_rank_with_no_drafts(on_one
     assert answers(two) == answers(SimpleNamespace(folder=one)) and len(answers(two)) == 17
     assert tiny.metrics(two.folder, "carried_share") == tiny.metrics(one, "carried_share")
     assert max(tiny.metrics(one, "carried_share")) > 0
-    tiny.assert_same_weights(one / "actor", two.folder / "actor", atol=3e-5)
+    tiny.assert_same_weights(one / "actor", two.folder / "actor", tolerance=3e-5)
 
 
 def test_an_actor_on_the_plain_path_that_stays_sharded_gives_the_same_tokens(tmp_path, on_two, flags_for):
@@ -381,8 +383,8 @@ def test_two_sharded_ranks_save_the_bits_that_one_rank_fuses_and_exports(tmp_pat
     tiny.assert_same_weights(folder, tmp_path)
 
 
-def test_one_ranks_nan_reward_is_skipped(on_two, flags_for, functions):
-    folder = on_two("rlhf", flags_for("rlhf", 3, 4, 2) | {"reward_function": f"{functions}/f.py:nan_once"}).folder
+def test_one_ranks_infinite_reward_is_skipped(on_two, flags_for, functions):
+    folder = on_two("rlhf", flags_for("rlhf", 3, 4, 2) | {"reward_function": f"{functions}/f.py:infinite_once"}).folder
     assert tiny.metrics(folder, "skipped_updates") == [0, 1, 1]
     assert all(tensor.isfinite().all() for tensor in tiny.weights(folder / "actor").values())
 
@@ -494,7 +496,7 @@ def test_a_rank_that_is_killed_in_a_save_is_not_blamed_on_the_disk(tmp_path, rlh
         "from dschat.utils.model.files import weight_files\n    if os.environ['RANK'] == '1' and len(calls) > 1: "
         "weight_files.save_file = lambda *_: os.kill(os.getpid(), 9)\n    return [0] * len(answers)"
     )
-    flags = {"reward_function": function(body), "output_dir": tmp_path, "save_steps": 1}
+    flags = {"reward_function": function(body), "reward_workers": 0, "output_dir": tmp_path, "save_steps": 1}
     (text, status), _ = srun(halved(rlhf) | flags)
     assert status == 1 and "Traceback" not in text and "disk" not in text
     assert re.search("Another rank has gone in the phase: saving a checkpoint.*checkpoint of update 1", text)

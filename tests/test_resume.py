@@ -102,10 +102,11 @@ def zero_a_block(file):
 
 def test_zeros_in_any_file_of_the_newest_checkpoint_are_named_and_change_nothing(tmp_path, rlhf):
     flags = rlhf | {"save_steps": 1, "resume": True, "max_steps": 3, "enable_ema": True, "ppo_epochs": 2}
+    flags["round_tokens"] = 2  # so that unfinished answers fill the file of arrays
     tiny.run("rlhf", **flags, output_dir=tmp_path / "whole")
     tiny.run("rlhf", **flags | {"max_steps": 2}, output_dir=tmp_path / "two")
     files = [file.relative_to(tmp_path / "two") for file in tmp_path.glob("two/checkpoints/step-2/**/*.*")]
-    assert {file.suffix for file in files} == {".json", ".safetensors"} and len(files) == 4
+    assert {file.suffix for file in files} == {".json", ".safetensors", ".bin"} and len(files) == 5
     for number, file in enumerate(files):
         zero_a_block((out := shutil.copytree(tmp_path / "two", tmp_path / str(number))) / file)
         tiny.run("rlhf", **flags | {"save_steps": 3}, output_dir=out)
