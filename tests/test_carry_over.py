@@ -79,6 +79,20 @@ def test_what_was_begun_is_trained_on_once_when_a_run_is_resumed_with_other_size
     assert max(tiny.metrics(tmp_path, "answer_len")[1:]) <= longest
 
 
+def test_old_tokens_keep_their_weight_in_a_run_that_is_resumed_without_carry_over(tmp_path, flags):
+    flags |= GROUPS | {"dtype": "fp32", "actor_learning_rate": 1e-2, "max_steps": 2}
+    for name, cap in {"default": None, "weighed": 2, "unweighed": 0}.items():
+        stop_after_an_update(tmp_path / name, flags)
+        tiny.run("rlhf", **flags | {"round_tokens": 0}, sampler_weight_cap=cap, output_dir=tmp_path / name)
+    default, weighed, unweighed = (tiny.metrics(tmp_path / n, "grad_norm") for n in ("default", "weighed", "unweighed"))
+    assert default == weighed != unweighed
+
+
+def test_a_budget_that_no_answer_can_use_up_gets_a_warning(tmp_path, flags):
+    tiny.run("rlhf", **flags | {"round_tokens": 12, "max_steps": 1}, output_dir=tmp_path)
+    assert "--round_tokens 12 has no effect, since --max_answer_seq_len is 12" in " ".join(log.warnings)
+
+
 def test_episodes_are_refused(flags, tmp_path):
     with pytest.raises(UserError, match="--round_tokens cannot be used with --tools"):
         tiny.run("rlhf", **flags, tools="tool_world.py:add", output_dir=tmp_path)

@@ -21,7 +21,7 @@ class RLHFConfig(RLConfig):
     """Step 3: trains a language model on rewards for its own answers."""
 
     command = "rlhf"
-    headline = ("reward", "kl", "teacher_kl", "answer_len", "flat_groups", "critic_loss", "grad_norm")
+    headline = ("reward", "kl", "teacher_kl", "answer_len", "flat_groups", "carried_share", "critic_loss", "grad_norm")
 
     _loss = Topic.LOSS
     advantage_estimator: EstimatorName = flag(
@@ -73,6 +73,8 @@ class RLHFConfig(RLConfig):
         follows_cliprange = not self.is_open("cliprange") and self.policy_loss != "cispo"
         yield "cliprange_high", None if follows_cliprange else high
         yield "cliprange", low
+        if self.round_tokens:  # It is stored, so old tokens keep their weight in a run that resumes without that flag.
+            yield "sampler_weight_cap", SAMPLER_WEIGHT_CAP
 
     @property
     def has_critic(self) -> bool:
@@ -90,7 +92,7 @@ class RLHFConfig(RLConfig):
             return 0.0
         if self.sampler_weight_cap is not None:
             return self.sampler_weight_cap
-        return SAMPLER_WEIGHT_CAP if self.is_in_16_bits or self.round_tokens else 0.0
+        return SAMPLER_WEIGHT_CAP if self.is_in_16_bits else 0.0
 
     @property
     def clips(self) -> tuple[float, float]:

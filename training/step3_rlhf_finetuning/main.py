@@ -127,7 +127,7 @@ def say_if_no_clip_can_act(job: RLRun, config: RLHFConfig) -> None:
     has_chosen_a_clip = config.given & {"cliprange", "cliprange_high"} or config.policy_loss != "ppo"
     tell = log.warn if has_chosen_a_clip else log.say
     tell(
-        "Each answer is trained on only in the update that sampled it, so its ratio is 1, and no clip can act. A clip "
+        "Each answer is trained on once, in the update that scores it, so its ratio is 1, and no clip can act. A clip "
         "needs --ppo_epochs 2, or a smaller --per_device_training_batch_size."
     )
 

@@ -33,6 +33,9 @@ CURVES = {
     "critic_loss": "Critic loss",
     "logprob_gap": "Sampler-trainer log-prob gap",
     "learning_rate": "Learning rate",
+    "decode_steps": "Decode steps",
+    "tokens_per_step": "Tokens that a row draws in a step",
+    "carried_share": "Share of tokens that are carried over",
 }
 ROUNDING = 1e-4  # A value below this is taken for a rounding error.
 # These metrics get no curve. Any other number in metrics.jsonl gets a curve with its key as the title, so that a
@@ -59,9 +62,6 @@ UNPLOTTED = {
     "rejected_score",
     "tokens",
     "tokens_computed",
-    "decode_steps",
-    "tokens_per_step",
-    "carried_share",
 }
 # Each phase of an update: the key of its seconds, its label and its colour.
 PHASES = [

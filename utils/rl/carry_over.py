@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dschat.utils import log
 from dschat.utils.flags.rl import RLConfig
 from dschat.utils.job import ranks, watchdog
 from dschat.utils.packing import token_list
@@ -66,6 +67,11 @@ class CarryOver:
         self.prompts = prompts
         self.schedule = schedule
         self.groups: list[Group] = []
+        if config.round_tokens >= config.max_answer_seq_len:
+            log.warn(
+                f"--round_tokens {config.round_tokens} has no effect, since --max_answer_seq_len is "
+                f"{config.max_answer_seq_len}. Raise that, or lower the budget."
+            )
 
     @property
     def is_in_use(self) -> bool:
