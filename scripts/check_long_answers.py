@@ -36,10 +36,11 @@ QUESTIONS = (
     "Write a Python function that merges overlapping intervals in a list of pairs, and explain it briefly.",
     "The sum of three consecutive odd numbers is 141. What is the product of the smallest and the largest?",
 )
-NUMBERS = range(2, 130)  # each is one word of the made-up tokenizer
-SKIP_CHANCE = 0.05
+NUMBERS = range(3, 130)  # each is one word of the made-up tokenizer
+FILLER = 2
+FILLER_CHANCE = 0.08
 ROUND_TOKENS = 16
-UPDATES = 30
+UPDATES = 20
 
 
 def check_drafts(model: str) -> None:
@@ -65,14 +66,14 @@ def words(numbers: Any) -> str:
     return "".join(f" w{number}" for number in numbers)
 
 
-def counting_rows(draw: random.Random, count: int, skip_chance: float = 0.0) -> list[dict[str, str]]:
+def counting_rows(draw: random.Random, count: int, filler_chance: float = 0.0) -> list[dict[str, str]]:
     """The prompt has two numbers, and the answer counts from one to the other. Its length is log-normal."""
     rows = []
     for _ in range(count):
         length = min(len(NUMBERS), 2 + round(14 * math.exp(draw.gauss(0, 0.8))))
         first = draw.randrange(NUMBERS.start, NUMBERS.stop - length + 1)
         last = first + length - 1
-        said = [number for number in range(first, last) if draw.random() >= skip_chance]
+        said = [FILLER if draw.random() < filler_chance else number for number in range(first, last)]
         rows.append({"prompt": words([last, first]), "answer": words([*said, last])})
     return rows
 
@@ -87,10 +88,10 @@ def train(command: str, **flags: Any) -> Any:
 
 
 def careless_counter(folder: Path) -> Path:
-    """A tiny model that has learned to count from examples which skip a number now and then."""
+    """A tiny model that has learned to count from examples which have a filler in place of a number now and then."""
     sizes = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4}
     start = save_actor(folder / "start", config_of("llama", vocab_size=NUMBERS.stop, **sizes))
-    rows = counting_rows(random.Random(0), 32_000, SKIP_CHANCE)
+    rows = counting_rows(random.Random(0), 32_000, FILLER_CHANCE)
     flags = {"learning_rate": 3e-3, "per_device_train_batch_size": 32, "num_warmup_steps": 50}
     return train("sft", model_name_or_path=start, data_path=rows, output_dir=folder / "sft", **flags).model_dir
 
@@ -103,9 +104,10 @@ def check_carry_over(folder: Path) -> None:
         "reward_function": counted_right,
         "max_answer_seq_len": len(NUMBERS) + 1,
         "per_device_generation_batch_size": 8,
-        "learning_rate": 1e-4,
+        "learning_rate": 2e-4,
         "draft_tokens": 0,
         "eval_steps": 5,
+        "eval_prompts": 500,
     }
     table(
         f"Held-out reward and decode steps, plain and with --round_tokens {ROUND_TOKENS}",
@@ -152,8 +154,11 @@ def check_checkpoint(folder: Path, answers: int = 8192, length: int = 8192) -> N
     progress = snapshot({"samples": samples})
     noted = time.monotonic()
     write_progress(progress, folder)
-    os.sync()
-    size = sum(file.stat().st_size for file in folder.glob("progress.*"))
+    size = 0
+    for file in folder.glob("progress.*"):
+        with file.open("rb") as stream:
+            os.fsync(stream.fileno())
+        size += file.stat().st_size
     print(
         f"\nA round of {answers:,} answers of {length:,} tokens is noted in {noted - began:.3f} s after each update. "
         f"A checkpoint writes and flushes its {size / 1e6:.0f} MB in {time.monotonic() - noted:.1f} s."
