@@ -8,13 +8,13 @@ from itertools import islice
 
 from dschat.utils.chunks import MAX_DRAFT_TOKENS, Chunks
 from dschat.utils.job import watchdog
-from dschat.utils.partitioning import partition
 from dschat.utils.rollout.draft_policy import DraftPolicy
 from dschat.utils.rollout.drafter import Drafter
 from dschat.utils.rollout.episodes import Episode
 from dschat.utils.rollout.paged_cache import PagedCache
+from dschat.utils.rollout.prefill_passes import prefill_passes
 from dschat.utils.rollout.sampling import Sampling
-from dschat.utils.rollout.scheduler import PagedRow, PageScheduler, Prefill
+from dschat.utils.rollout.scheduler import PagedRow, PageScheduler
 from dschat.utils.rollout.slots import MAX_STEPS_PER_SYNC, Drawn, Slots
 
 Agree = Callable[[int], int]  # gives the largest value over the ranks that decode in lockstep
@@ -144,27 +144,12 @@ class DecodeLoop:
             texts = [(prefill.row.group, tuple(prefill.row.tokens), prefill.start) for prefill in due]
             for group, text, start in dict.fromkeys(texts):
                 self.slots.drafter.learn_text(group, text, start)
-        fresh: list[Prefill] = []
-        extending: list[Prefill] = []
-        for prefill in due:
-            can_extend = prefill.start > 0 and self.cache.model.paths.prefix_trees
-            (extending if can_extend else fresh).append(prefill)
-        passes = [(self.cache.prefill, chunk) for chunk in self._in_chunks(fresh)]
-        passes += [(self.cache.extend, chunk) for chunk in self._in_chunks(extending)]
+        passes = prefill_passes(self.cache, due, self.prefill_tokens)
         empty_passes = self.agree(len(passes)) - len(passes)
-        for run, chunk in passes:
-            run(chunk)
+        for run_pass in passes:
+            run_pass()
         for _ in range(empty_passes):
             self.cache.prefill([])
-
-    def _in_chunks(self, due: list[Prefill]) -> list[list[Prefill]]:
-        """Cuts prefills into passes. Rows with the same text stay together, and count once."""
-        by_text: dict[tuple[int, ...], list[Prefill]] = {}
-        for prefill in due:
-            by_text.setdefault(tuple(prefill.row.tokens[:-1]), []).append(prefill)
-        groups = list(by_text.values())
-        (chunks,) = partition([len(text) for text in by_text], self.prefill_tokens)
-        return [[prefill for index in chunk for prefill in groups[index]] for chunk in chunks if chunk]
 
     def decode(self, steps: int, width: int = 1) -> None:
         scheduler = self.scheduler

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dschat.utils.model.attention import Heads, attend_masked
 from dschat.utils.model.packed import LanguageModel
@@ -17,6 +17,9 @@ from dschat.utils.model.states import RECURRENT, LayerStates, trace_layers
 from dschat.utils.packing import Pack, Tree, on_device
 from dschat.utils.rollout.recurrent_states import StatesInPrefill, StatesInStep
 from dschat.utils.rollout.scheduler import SCRATCH, Prefill, Tables
+
+# By sliding layer, the last keys and values of a text's earlier pieces. Only the window at the text's end has pages.
+WindowTails = dict[nn.Module, tuple[Tensor, Tensor]]
 
 
 def states_of(model: LanguageModel, device: torch.device) -> LayerStates:
@@ -83,6 +86,19 @@ def attend_pages(
         scale=heads.scale,
     )
     return attended.unflatten(2, (width, group)).transpose(1, 2).reshape(rows * width, kv_heads * group, -1)
+
+
+def _pass_on_window(tails: WindowTails, heads: Heads, earlier_keys: Tensor, earlier_values: Tensor) -> None:
+    """Puts the tail of the pieces before at the end of a layer's earlier keys and values, and leaves a new tail."""
+    if heads.layer in tails:
+        tail_keys, tail_values = tails[heads.layer]
+        earlier_keys[-len(tail_keys) :] = tail_keys
+        earlier_values[-len(tail_values) :] = tail_values
+    last = slice(-heads.window, None)
+    tails[heads.layer] = (
+        torch.cat([earlier_keys[last], heads.key])[last].clone(),
+        torch.cat([earlier_values[last], heads.value])[last].clone(),
+    )
 
 
 class _KeyWrites(NamedTuple):
@@ -200,13 +216,14 @@ class PagedCache:
         if RECURRENT not in self.pages or not prefills:
             return segments
         pages = [prefill.writes[RECURRENT][0] for prefill in prefills]
+        first_pages = [pages[sources.index(sequence)] for sequence in range(len(segments.parents))] if goes_on else None
         return StatesInPrefill(
             last_inputs=iter(self.last_inputs),
             matrices=iter(self.matrices),
             segments=segments,
             pages=on_device(np.array(pages), self.device),
             sources=on_device(np.array(sources), self.device),
-            goes_on=goes_on,
+            first_pages=on_device(np.array(first_pages), self.device) if first_pages else None,
         )
 
     def _writes_from_pack(self, prefills: Sequence[Prefill], pack: Pack, sequences: list[int]) -> dict[int, _KeyWrites]:
@@ -259,22 +276,33 @@ class PagedCache:
             parents=[-1] * len(prefills),
         )
 
-    def extend(self, prefills: Sequence[Prefill]) -> None:
-        """Runs only the rows' new tokens, as the ends of a tree whose earlier keys come from the cache."""
-        rows = [prefill.row for prefill in prefills]
-        pack = Pack.ending([row.tokens[: row.cached] for row in rows], self.device)
-        tree = self._tree_of_new_tokens(prefills, pack)
+    def extend(self, prefills: Sequence[Prefill], tails: WindowTails | None = None) -> None:
+        """Runs only the rows' new tokens, as the ends of a tree whose earlier keys come from the cache.
+
+        Rows with the same text run once. All the pieces of a long text are given the same `tails`.
+        """
+        texts = [(prefill.start, *prefill.row.tokens[: prefill.row.cached]) for prefill in prefills]
+        sequence_of = {text: index for index, text in enumerate(dict.fromkeys(texts))}
+        sequences = [sequence_of[text] for text in texts]
+        distinct = [prefills[sequences.index(sequence)] for sequence in sequence_of.values()]
+
+        pack = Pack.ending([text[1:] for text in sequence_of], self.device)
+        tree = self._tree_of_new_tokens(distinct, pack)
         segments = Segments(tree.lengths, tree.parents, self.device, self.model.paths.fla)
-        recur = self._recurrence(prefills, segments, list(range(len(rows))), goes_on=True)
-        writes = self._writes(prefills, np.arange(sum(tree.lengths)))
-        reads = self._reads(prefills)
+        recur = self._recurrence(prefills, segments, sequences, goes_on=prefills[0].start > 0)
+        bounds = np.cumsum([0, *tree.lengths])
+        sources = [np.arange(bounds[sequence], bounds[sequence + 1]) for sequence in sequences]
+        writes = self._writes(prefills, np.concatenate(sources))
+        reads = self._reads(distinct)
 
         def attend(heads: Heads) -> Tensor:
             self._store(heads, writes[heads.window])
-            keys, values = self.stored[heads.layer]
             page, offset = reads[heads.window]
-            key = torch.cat([heads.key, keys[page, :, offset]])
-            value = torch.cat([heads.value, values[page, :, offset]])
+            keys, values = (stored[page, :, offset] for stored in self.stored[heads.layer])
+            if heads.window and tails is not None:
+                _pass_on_window(tails, heads, keys, values)
+            key = torch.cat([heads.key, keys])
+            value = torch.cat([heads.value, values])
             return self.model.attend_tree(pack, tree, replace(heads, key=key, value=value))
 
         self.model(lambda: self.model.run_backbone(tree.ids, tree.positions, attend, recur))

@@ -71,12 +71,11 @@ class StatesInPrefill:
     segments: Segments
     pages: Tensor
     sources: Tensor
-    # Whether the sequences start from the states in `pages`, which must then have a page for each sequence.
-    goes_on: bool
+    first_pages: Tensor | None  # for each sequence, the page of the states that it starts from; None for zeros
 
     def _initial_states(self, stored: Tensor) -> Tensor:
-        if self.goes_on:
-            return stored[self.pages]
+        if self.first_pages is not None:
+            return stored[self.first_pages]
         return stored.new_zeros(len(self.segments.parents), *stored.shape[1:])
 
     def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
