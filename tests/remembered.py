@@ -22,11 +22,12 @@ _results = {}
 def _content(source):
     """None for an adapter or a model on the hub, whose files are elsewhere."""
     if source.known_shape:
-        return source.name
+        return source.name, repr(source.rope_scalings)
     if not source.is_local or source.adapter:
         return None
     files = sorted(file for pattern in MODEL_FILES for file in Path(source.name).glob(pattern))
-    return source.planning, source.trust_remote_code, *(xxhash.xxh3_128_digest(file.read_bytes()) for file in files)
+    digests = [xxhash.xxh3_128_digest(file.read_bytes()) for file in files]
+    return source.planning, source.trust_remote_code, repr(source.rope_scalings), *digests
 
 
 def _model_key(spec):

@@ -66,9 +66,9 @@ NOT_IN_THE_MATHS = """
     status_file prompt_format system_prompt chat_template chat_template_kwargs long_rows keep_best reward_workers
     reward_retries eval_samples tools environment max_turns tool_timeout tool_workers train_experts
     hold_out label_column template_date save_minutes lora_start answer_only_loss response_template episode_threads
-    draft_tokens
+    draft_tokens gpus offload_inputs tile_tokens
 """
-WITH_A_TEST_OF_THEIR_OWN = {"round_tokens"}
+WITH_A_TEST_OF_THEIR_OWN = {"round_tokens", "rope_scaling"}
 
 ROWS = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "dropout": 0, "learning_rate": 3e-3}
 ADAM = {"max_grad_norm": 0.05, "adam_betas": [0.5, 0.7], "lr_scheduler_type": "linear"}
@@ -392,7 +392,8 @@ def assert_trees_give_the_oracles_gradients(folder, world, monkeypatch, algorith
         return initialize(model=model, **options)
 
     monkeypatch.setattr(deepspeed, "initialize", watching)
-    tiny.run(command, **given | changed, dtype=dtype, micro_batch_tokens=50, recompute_layers=1, output_dir=folder)
+    lean = {"micro_batch_tokens": 50, "recompute_layers": 1, "offload_inputs": True, "tile_tokens": 16}
+    tiny.run(command, **given | changed | lean, dtype=dtype, output_dir=folder)
     (metrics,) = tiny.metrics(folder)
     assert metrics["tokens_computed"] < 0.7 * metrics["tokens"]
     wanted = oracles_updates(world, command, given | changed, folder, defaultdict(dict), 6)

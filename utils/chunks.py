@@ -12,6 +12,8 @@ class Chunks:
     micro_batch_tokens: int = 4096  # the tokens that a training pass computes; a shared token counts once
     scoring_tokens: int = 4096  # the tokens that a pass with no gradients computes
     recompute_layers: dict[str, int] = field(default_factory=dict)  # the layers recomputed in backward, by role
+    offload_inputs: bool = False  # whether the recomputed layers keep their inputs in host RAM
+    tile_tokens: int = 0  # that a feed-forward block takes at a time; 0 for all
     rollout_rows: int = 32  # the rows that decode at once, each in a slot
     prefill_tokens: int = 4096  # the prompt tokens that are prefilled in one pass
     fuse_bytes: int = 2**30  # the room for elements that unfusing the adapters could not otherwise restore

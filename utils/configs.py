@@ -22,6 +22,8 @@ class ComputeConfig:
     grad_accum_dtype: Literal["bf16", "fp32"] | None = None
     micro_batch_tokens: int | None = None
     recompute_layers: int | None = None
+    offload_inputs: bool | None = None
+    tile_tokens: int | None = None
     compile_layers: bool = False
     gpu_memory_gib: float | None = None
     host_memory_gib: float | None = None

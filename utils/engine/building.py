@@ -95,10 +95,17 @@ class Builder:
         model.paths = short.paths
         log.say(line)
 
+    def _tile(self, model: PackedModel) -> PackedModel:
+        for block in model.tile(self.chunks.tile_tokens):
+            if model.spec.zero_stage == 3:  # The block is then gathered once, however many tiles a rank has.
+                zero.library().utils.set_z3_leaf_module(block, True)
+        return model
+
     def _engine(self, model: PackedModel, spec: ModelSpec, with_dropout: bool) -> Trained:
-        model.recompute(self.chunks.recompute_layers.get(spec.role, 0))
+        model.recompute(self.chunks.recompute_layers.get(spec.role, 0), self.chunks.offload_inputs)
         if self.config.compile_layers:
             compile_layers(model, spec)
+        self._tile(model)
         if with_dropout and has_dropout(model):
             log.say(
                 f"The {spec.role} trains with dropout, so its result depends on the ranks and the micro-batches, "
@@ -125,7 +132,7 @@ class Builder:
         return self._engine(self._load(spec, with_dropout, sampling), spec, with_dropout)
 
     def frozen(self, spec: ModelSpec, sampling: Sampling | None = None) -> Frozen:
-        return Frozen.of(self._load(spec, sampling=sampling), spec, self._dtype_of(spec))
+        return Frozen.of(self._tile(self._load(spec, sampling=sampling)), spec, self._dtype_of(spec))
 
     def trained_with_reference(
         self, spec: ModelSpec, reference: ModelSpec, with_dropout: bool = True, sampling: Sampling | None = None
@@ -142,5 +149,5 @@ class Builder:
         log.say(f"The reference shares the {spec.role}'s frozen weights, and copies {sum(map(torch.numel, copied)):,}.")
         if self.config.compile_layers:
             compile_layers(copy, reference)
-        frozen = Frozen.of(copy, reference, self._dtype_of(spec), copied)
+        frozen = Frozen.of(self._tile(copy), reference, self._dtype_of(spec), copied)
         return self._engine(model, spec, with_dropout), frozen

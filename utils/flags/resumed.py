@@ -23,6 +23,8 @@ NOT_KEPT = (
     # These belong to one machine.
     "micro_batch_tokens",
     "recompute_layers",
+    "offload_inputs",
+    "tile_tokens",
     "rollout_batch_size",
     "gpu_memory_gib",
     "host_memory_gib",

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from dschat.utils.model.attention import Attend, Heads, attend_each, attend_varlen, packed_attention, suits_flash
 from dschat.utils.model.experts import experts_run_by
 from dschat.utils.model.families import backbone_of, layers_of
+from dschat.utils.model.host_inputs import saved_on_host
 from dschat.utils.model.logprobs import SlicedLogprobs, head_logits, soft_cap, whole_logprobs
 from dschat.utils.model.recomputing import recomputed
 from dschat.utils.model.recurrence.hooks import Recur, is_recurrent, packed_recurrence
@@ -23,6 +24,7 @@ from dschat.utils.model.recurrence.segments import Segments
 from dschat.utils.model.rope_switch import long_rope_for, rope_switch
 from dschat.utils.model.rotary import rotary_by_kernel
 from dschat.utils.model.spec import ModelSpec
+from dschat.utils.model.tiles import feed_forward_blocks, in_tiles
 from dschat.utils.model.tree_attention import attend_tree_each, attend_tree_varlen
 from dschat.utils.packing import Pack, Tree, on_device
 
@@ -183,12 +185,12 @@ class PackedModel(nn.Module):
             ids, mask = pack.padded()
             return self.backbone(input_ids=ids, attention_mask=mask.long(), use_cache=False)[0][mask][pack.reads]
 
-    def recompute(self, count: int) -> None:
-        """The first `count` layers keep only their input for backward."""
+    def recompute(self, count: int, offload_inputs: bool = False) -> None:
+        """The first `count` layers keep only their input for backward, and with `offload_inputs` in host RAM."""
         for layer in layers_of(self.model)[:count]:
-            layer.forward = partial(self._recomputed, layer.forward)
+            layer.forward = partial(self._recomputed, layer.forward, offload_inputs)
 
-    def _recomputed(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _recomputed(self, forward: Callable[..., Any], offloads: bool, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
 
@@ -198,7 +200,30 @@ class PackedModel(nn.Module):
             with self._reading_packs(recur) if "attend" in kwargs else nullcontext():
                 return forward(*args, **kwargs)
 
-        return recomputed(layer, args, kwargs, is_sharded=self.spec.zero_stage == 3)
+        with saved_on_host(args[0]) if offloads else nullcontext():
+            return recomputed(layer, args, kwargs, is_sharded=self.spec.zero_stage == 3)
+
+    def tile(self, tile_tokens: int) -> list[nn.Module]:
+        """Makes the feed-forward blocks take at most so many tokens at a time, and returns those blocks.
+
+        Only the check of packing has shown that they treat each token alone.
+        """
+        if not tile_tokens or self.paths.packing == "plain":
+            return []
+        blocks = feed_forward_blocks(layers_of(self.model))
+        for block in blocks:
+            block.forward = partial(self._tiled, block.forward, tile_tokens)
+        return blocks
+
+    def _tiled(self, forward: Callable[..., Any], tile_tokens: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or self.is_decoding or hidden.shape[-2] <= tile_tokens:
+            return forward(hidden, *args, **kwargs)
+
+        def block(tile: Tensor) -> Any:
+            with experts_run_by(self.backbone.config) if self.paths.grouped_experts else nullcontext():
+                return forward(tile)
+
+        return in_tiles(block, hidden, tile_tokens)
 
 
 class LanguageModel(PackedModel):

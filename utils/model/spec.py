@@ -8,6 +8,7 @@ from dschat.utils.errors import UserError
 from dschat.utils.model.families import position_limit
 from dschat.utils.model.files.source import ModelSource
 from dschat.utils.model.files.tokenizer import AnswerEnding
+from dschat.utils.model.rope_scaling import scaling_for
 from dschat.utils.packages import require
 
 Head = Literal["language", "value", "classifier"]
@@ -74,8 +75,14 @@ class ModelSpec:
 
     def check_length(self, tokens: int, flags: str) -> None:
         limit = position_limit(self.source.config)
-        if limit is not None and tokens > limit:
-            raise UserError(
-                f"{flags} is {tokens} tokens, but the {self.role} ({self.source.label}) has {limit} positions. "
-                f"Lower it by {tokens - limit}."
-            )
+        if limit is None or tokens <= limit:
+            return
+        way = ""
+        scaling = scaling_for(self.source.config, tokens)
+        if scaling:
+            where = "" if self.role in ("model", "actor") else " in the step that trains it"
+            way = f", or extend them{where} with --rope_scaling '{scaling}'"
+        raise UserError(
+            f"{flags} is {tokens} tokens, but the {self.role} ({self.source.label}) has {limit} positions. "
+            f"Lower it by {tokens - limit}{way}."
+        )

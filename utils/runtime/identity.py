@@ -14,7 +14,7 @@ from dschat.utils.errors import UserError
 from dschat.utils.flags.settings_file import from_anywhere
 from dschat.utils.flags.shared import RunConfig
 from dschat.utils.job import ranks
-from dschat.utils.migrations import explains_other_digest, stored_flags
+from dschat.utils.migrations import FACTS_BEFORE_THEIR_FLAGS, explains_other_digest, stored_flags
 from dschat.utils.user_code import file_of, imported_files
 
 RANKS = "the number of ranks"
@@ -137,7 +137,7 @@ class Identity:
             self._refuse(f"the global batch, {product}, was {before} in that run and is {now} now", way)
 
     def _before(self, name: str, otherwise: Any) -> Any:
-        return self.earlier.get("identity", {}).get(name, otherwise)
+        return (FACTS_BEFORE_THEIR_FLAGS | self.earlier["identity"]).get(name, otherwise) if self.earlier else otherwise
 
     def _refuse(self, reason: str, way: str = "Put it back") -> None:
         assert self.file

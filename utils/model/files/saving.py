@@ -188,6 +188,8 @@ class ModelWriter:
         lora.name_targets_in_full(settings, self.model)
         record = dict(self.model.spec.record)
         stop_ids = record.pop("stop_ids", [])
+        if source.rope_scalings:  # An adapter has no config of its own.
+            record["rope_scalings"] = source.rope_scalings
         if not isinstance(self.model, ValueModel):
             # peft unties the head from the embeddings by this list.
             settings.modules_to_save = (source.adapter or {}).get("modules_to_save")

@@ -21,6 +21,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from dschat.utils import log
 from dschat.utils.errors import UserError, brief
 from dschat.utils.job import watchdog
+from dschat.utils.model.rope_scaling import apply_scaling, parse_scaling, rope_of
 
 Kind = Literal["language", "value", "linear_classifier", "classifier", "unknown"]
 WEIGHT_FILES = (
@@ -115,6 +116,7 @@ class ModelSource:
         self.revision = None if self.is_local else revision
         # A run sets this once it has chosen its type, or has taken it from a checkpoint.
         self.run_dtype: torch.dtype | None = None
+        self.rope_scalings: list[dict[str, Any]] = []  # that are applied in turn to the stored config
         self.known_shape = known_shapes().get(name) if planning and not self.is_local else None
         self.settings = self.known_shape or self.read_json("config.json")
         self.adapter = None if self.settings else self.read_json("adapter_config.json")
@@ -122,6 +124,7 @@ class ModelSource:
         if self.adapter:
             record = self.base.record | self.read_json("dschat.json")
             self.settings = self.base.settings | {RECORD_KEY: record}
+            self.rope_scalings += record.get("rope_scalings", [])
         elif not self.settings and self.is_local:
             raise UserError(f"{self.label} has no config.json. Step 3 saves its models below actor/ and critic/.")
         elif not self.settings:
@@ -232,8 +235,29 @@ class ModelSource:
         config = self.base.file("config.json") if "auto_map" in self.settings else None
         return sorted(config.parent.glob("*.py")) if config else []
 
+    def scale_rope(self, text: str | None) -> "ModelSource":
+        """Applies a value of --rope_scaling, if there is one."""
+        if not text:
+            return self
+        scaling = parse_scaling(text)
+        own_kind = rope_of(self.config).get("rope_type")
+        apply_scaling(self.config, scaling, self.label)
+        self.rope_scalings.append(scaling)
+        if own_kind not in ("default", rope_of(self.config)["rope_type"]):
+            log.warn(
+                f"--rope_scaling replaces the {own_kind} scaling that the model was trained with. Leave out rope_type "
+                "to stretch that one further."
+            )
+        return self
+
     @cached_property
     def config(self) -> PreTrainedConfig:
+        config = self._stored_config()
+        for scaling in self.rope_scalings:
+            apply_scaling(config, scaling, self.label)
+        return config
+
+    def _stored_config(self) -> PreTrainedConfig:
         if self.base.known_shape:
             return AutoConfig.for_model(**copy.deepcopy(self.base.known_shape))
         if self.has_custom_code and not self.trust_remote_code:
