@@ -12,14 +12,17 @@ import tiny
 import torch
 
 from dschat.utils import log
+from dschat.utils.model.cost import ModelCost
 from dschat.utils.model.files.tokenizer import decode_answer
+from dschat.utils.model.rates import CARDS, CPU
 from dschat.utils.rollout import decode_loop, sampling, scheduler
-from dschat.utils.rollout.draft_policy import DraftPolicy, StepCost
+from dschat.utils.rollout.draft_policy import DraftPolicy
 from dschat.utils.rollout.drafter import Drafter, history_of
 from dschat.utils.rollout.sampling import Request, Sampling, tokens_through_stop
 from dschat.utils.rollout.slots import Slots
 
-QWEN3_8B = StepCost("cuda", dense_bytes=16_400_000_000, cache_bytes={0: 147_456}, vocabulary=151_936)
+QWEN3_8B = ModelCost(dense=6_946_000_000, head=622_000_000, cache_bytes={0: 147_456}, vocabulary=151_936)
+H100 = CARDS["H100"]
 
 
 def guessed(drafter, group, text, count):
@@ -45,8 +48,8 @@ def test_only_the_tokens_that_a_step_has_kept_are_learned():
     assert guessed(drafter, 0, [6], 3) == [7, 8, 50]
 
 
-def width_at(hit_rate, rows, length, cost=QWEN3_8B):
-    policy = DraftPolicy(cost)
+def width_at(hit_rate, rows, length, cost=QWEN3_8B, rates=H100):
+    policy = DraftPolicy(cost, rates)
     policy.count(10_000, round(10_000 * hit_rate))
     return policy.width(rows, length)
 
@@ -55,14 +58,13 @@ def test_drafts_are_on_only_where_steps_are_bound_by_bytes_and_guesses_come_true
     assert width_at(0.4, rows=16, length=4000) == width_at(0.6, rows=64, length=4000) == 4
     assert width_at(0.0, rows=16, length=4000) == width_at(0.02, rows=16, length=4000) == 1
     assert width_at(0.4, rows=512, length=300) == width_at(0.2, rows=200, length=100) == 1
-    on_cpu = replace(QWEN3_8B, device_type="cpu")
-    assert width_at(0.4, 32, 300, on_cpu) == 1 < width_at(0.4, 1, 300, on_cpu)
-    experts = replace(QWEN3_8B, dense_bytes=3e9, expert_bytes=58e9, routed_share=8 / 128, cache_bytes={0: 98_304})
+    assert width_at(0.4, 32, 300, rates=CPU) == 1 < width_at(0.4, 1, 300, rates=CPU)
+    experts = replace(QWEN3_8B, dense=0.9e9, experts=29e9, routed_share=8 / 128, cache_bytes={0: 98_304})
     assert width_at(0.3, 2, 500, experts) == 1 < width_at(0.3, 64, 500, experts)  # more tokens read more experts
 
 
 def test_drafts_switch_off_again_when_guesses_stop_coming_true():
-    policy = DraftPolicy(QWEN3_8B)
+    policy = DraftPolicy(QWEN3_8B, H100)
     policy.count(5000, 2500)
     assert policy.width(32, 2000) == 4
     for _ in range(30):

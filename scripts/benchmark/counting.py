@@ -152,7 +152,7 @@ def count(workload: Workload) -> dict[str, str]:
         with joined_projections(tuned):
             steps = [_decode_step(model, workload) for model in (tuned, untuned)]
     lengths = [(workload.prompt_tokens, workload.answer_tokens)] * workload.sequences
-    flops, read = least_work(workload, lengths, element_bytes=2)
+    floor = least_work(workload, lengths, torch.bfloat16)
     pairs = {
         "Operations in a decode step": [step.launches for step in steps],
         "Of those, matrix products": [step.products for step in steps],
@@ -161,8 +161,8 @@ def count(workload: Workload) -> dict[str, str]:
     }
     return {what: f"{ours:.0f} (untuned {theirs:.0f})" for what, (ours, theirs) in pairs.items()} | {
         "TFLOP of the actor's products in training": f"{passes[0].flops / 1e12:.0f}",
-        "TFLOP of the floor": ", ".join(f"{name} {work / 1e12:.0f}" for name, work in flops.items()),
-        "GB that a mean decode step must read": f"{read / workload.answer_tokens / 1e9:.1f}",
+        "TFLOP of the floor": ", ".join(f"{name} {floor.flops(name) / 1e12:.0f}" for name in floor.passes),
+        "GB that a mean decode step must read": f"{floor.decoding_bytes / workload.answer_tokens / 1e9:.1f}",
     }
 
 
@@ -198,9 +198,9 @@ def count_sharing(workload: SharingWorkload) -> dict[str, str]:
                     logprobs = model(Pack.predicting(texts, [workload.prompt_tokens] * len(texts), META)).logprobs
                 if is_training:
                     logprobs.sum().backward()
-        least = floor.products[name]
+        least = floor.passes[name].flops
         counts[f"TFLOP of the {name} pass's products"] = (
             f"{operations.flops / 1e12:.0f} in {len(batches)} micro-batches, against the floor's {least / 1e12:.0f} "
-            f"({operations.flops / least - 1:+.1%}); its attention adds {floor.attention[name] / 1e12:.0f}"
+            f"({operations.flops / least - 1:+.1%}); its attention adds {floor.passes[name].attention_flops / 1e12:.0f}"
         )
     return counts

@@ -1,7 +1,7 @@
 """Long rollouts at Qwen3-8B's shape, counted with the real plan, scheduler and choice of drafts. It needs no card.
 
 In place of the model, each row stops at a given length, and each guess of the drafter is right by a given chance.
-Steps, bytes and evictions are counts. Seconds on a card are estimates, from those counts and two assumed rates.
+Steps, bytes and evictions are counts. Seconds are estimates, from those counts and the listed rates of an H100.
 """
 
 import time
@@ -10,27 +10,29 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 import numpy as np
+import torch
 
 from benchmark.counting import META, actor_on_meta, turn
 from benchmark.sharing_workloads import SHARING_WORKLOADS
+from benchmark.workloads import cost_of, text_of
 from dschat.tools.plan import plan_for
 from dschat.utils.chunks import Chunks
 from dschat.utils.model import rotary
+from dschat.utils.model.cost import Text
+from dschat.utils.model.rates import CARDS
 from dschat.utils.overriding import overridden
 from dschat.utils.rollout.decode_loop import DecodeLoop
-from dschat.utils.rollout.draft_policy import DraftPolicy, StepCost
+from dschat.utils.rollout.draft_policy import DraftPolicy
 from dschat.utils.rollout.episodes import Episode
 from dschat.utils.rollout.paged_cache import PagedCache, states_of
 from dschat.utils.rollout.sampling import Answer, Request, Sampling
 from dschat.utils.rollout.scheduler import PAGE_TOKENS, Prefill
 from dschat.utils.rollout.slots import Drawn
 
-# Assumed for an H100: about 80% of its bandwidth, and 55% of its rate of products.
-BYTES_PER_S = 2.6e12
-FLOP_PER_S = 550e12
+H100 = CARDS["H100"]
 HIT_RATE = 0.342  # with drafts of 3, that is 1.5 tokens a step
 ROUND_TOKENS = 2048
-UPDATES = 24
+UPDATES = 16
 STOP = 0
 WORD = 1
 R = SHARING_WORKLOADS["R"]
@@ -57,16 +59,13 @@ class CountedRollouts:
         self.model = actor_on_meta(R.model, 0)
         with overridden(rotary, _turn=turn):
             self.layers = states_of(self.model, META)
-        # A step looks up a few rows of the input embedding, and multiplies by all other weights.
-        cost = StepCost.of(self.model, self.layers, "cuda")
-        self.cost = replace(cost, dense_bytes=cost.dense_bytes - self.model.model.get_input_embeddings().weight.nbytes)
-        self.seconds_per_token = self.cost.dense_bytes / FLOP_PER_S  # a weight is two bytes, and takes two FLOP
+        self.cost = cost_of(R.model, dtype=torch.bfloat16)
         self._draw = np.random.default_rng(0)
 
     def decode(self, lengths: dict[Episode, int]) -> None:
         cache = PagedCache(self.model, self.layers, PAGE_TOKENS, META)
         sampling = next(iter(lengths)).request.sampling
-        drafts = DraftPolicy(self.cost) if self.hit_rate else None
+        drafts = DraftPolicy(self.cost, H100) if self.hit_rate else None
         loop = DecodeLoop(cache, list(lengths), sampling, self.chunks, drafts=drafts)
         widths: list[int] = []  # of the steps since the last sync
 
@@ -96,15 +95,16 @@ class CountedRollouts:
         self.counts.evictions += loop.scheduler.evictions
 
     def _steps(self, cached: np.ndarray, rooms: np.ndarray, widths: list[int]) -> np.ndarray:
-        """Each row's tokens, steps and hits. A step takes the longer of its reading and its products."""
+        """Each row's tokens, steps and hits."""
         drawn = np.zeros((3, len(cached)), int)
         tokens, steps, hits = drawn
         for width in widths:
             is_live = tokens < rooms
-            moved = self.cost.dense_bytes + self.cost.cache_bytes[0] * int((cached + tokens)[is_live].sum())
+            live_tokens = int((cached + tokens)[is_live].sum())
+            work = self.cost.decode_step(len(cached), live_tokens / len(cached), width)
             self.counts.steps += 1
-            self.counts.bytes_read += moved
-            self.counts.seconds += max(moved / BYTES_PER_S, len(cached) * width * self.seconds_per_token)
+            self.counts.bytes_read += self.cost.weight_bytes(1) + self.cost.cached_bytes(live_tokens)
+            self.counts.seconds += H100.seconds(replace(work, launches=0, replayed=work.launches))
             foreseen = self._draw.geometric(1 - self.hit_rate, len(cached)) - 1
             fed = np.minimum(width, rooms - tokens)
             tokens += np.minimum(foreseen + 1, fed)
@@ -118,13 +118,13 @@ class CountedRollouts:
         prompts = len({row.group for row in rows})
         tokens = sum(row.cached for row in rows) - (len(rows) - prompts) * (R.prompt_tokens - 1)
         self.counts.prefilled += tokens
-        self.counts.seconds += tokens * self.seconds_per_token
+        self.counts.seconds += H100.seconds(self.cost.forward(Text(tokens, 0, fmean(row.cached for row in rows) / 2)))
 
 
 def planned_chunks(prompts: int, *flags: str) -> Chunks:
     """For one card of 79 GiB."""
     own_flags = replace(R, prompts=prompts).flags(R.model).split()
-    return plan_for(["rlhf", *own_flags, *flags, "--output_dir", "unused"]).chunks
+    return plan_for(["rlhf", *own_flags, *flags, "--card", "H100"]).chunks
 
 
 def _episode(index: int, number: int, begun: Answer | None = None, budget: int | None = None) -> Episode:
@@ -146,14 +146,13 @@ def _lengths_of_r(prompts: int) -> np.ndarray:
     return np.minimum(R.median_answer * np.exp(exponents), R.answer_tokens).round()
 
 
-def _updates_of_r(hit_rate: float, budget: int | None) -> tuple[Counts, float]:
+def updates_of_r(chunks: Chunks, hit_rate: float, budget: int | None) -> tuple[Counts, float]:
     """The counts of so many updates' rollouts, and the seconds of their training. It follows `CarryOver.take`."""
-    chunks = planned_chunks(R.prompts, "--round_tokens", str(budget or 0))
     rollouts = CountedRollouts(chunks, hit_rate)
     lengths = _lengths_of_r(2 * UPDATES * R.prompts)
     groups: dict[int, list[Answer | None]] = {}
     begun = 0
-    trained_tokens = 0.0
+    trained = []
 
     def is_running(answer: Answer | None) -> bool:
         return answer is None or answer.finish_reason == "paused"
@@ -173,8 +172,10 @@ def _updates_of_r(hit_rate: float, budget: int | None) -> tuple[Counts, float]:
                 groups[index][number] = episode.turns[0]
         for index in ended[: R.prompts]:
             del groups[index]
-            trained_tokens += (1 - R.flat_share) * (R.prompt_tokens + lengths[index].sum())
-    return rollouts.counts, 2 * trained_tokens * rollouts.seconds_per_token  # LoRA's backward is one more product
+            trained.append((R.prompt_tokens, lengths[index]))
+    cost = cost_of(R.model, R.lora_rank, torch.bfloat16)
+    text = text_of(trained)
+    return rollouts.counts, (1 - R.flat_share) * H100.seconds(cost.forward(text) + cost.backward(text))
 
 
 def _cells(counts: Counts, updates: int = 1) -> str:
@@ -203,7 +204,8 @@ def count_long_rollouts() -> Iterator[str]:
         "R, with both": (HIT_RATE, ROUND_TOKENS),
     }
     for name, (hit_rate, budget) in ways.items():
-        counts, training = _updates_of_r(hit_rate, budget)
+        chunks = planned_chunks(R.prompts, "--round_tokens", str(budget or 0))
+        counts, training = updates_of_r(chunks, hit_rate, budget)
         yield f"| {name} | {_cells(counts, UPDATES)} | {(counts.seconds + training) / UPDATES:,.0f} |"
     base = min(_host_seconds(128, 1600) for _ in range(3))
     longer = _host_seconds(128, 16000) / base

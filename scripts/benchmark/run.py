@@ -69,9 +69,10 @@ def time_ours(workload: Workload, files: Files, folder: Path, args: argparse.Nam
     lengths = [
         (len(row["prompt"].split()), min(len(row["answer"].split()) + 1, workload.answer_tokens)) for row in rows
     ]
-    flops, read = least_work(workload, lengths)
-    floor = sum(flops.values()) / rates[0] + read / rates[1]
-    decoding = ours["rollout_s"] - flops["prefill"] / rates[0]
+    least = least_work(workload, lengths)
+    read = least.decoding_bytes
+    floor = least.flops() / rates[0] + read / rates[1]
+    decoding = ours["rollout_s"] - least.flops("prefill") / rates[0]
     return ours, (
         f"At this device's {rates[0] / 1e12:.3g} TFLOP/s and {rates[1] / 1e9:.4g} GB/s, the floor is {floor:.2f} s, or "
         f"{floor / ours['update_s']:.0%} of dschat's time. Decoding, with fusing and capture counted in, reads at "

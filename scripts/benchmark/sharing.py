@@ -58,11 +58,11 @@ def _answer_lengths(workload: SharingWorkload, files: SharingFiles, folder: Path
 def _near_the_floor(workload: SharingWorkload, files: SharingFiles, folder: Path, ours: Update, tiny: bool) -> str:
     flops_rate, bandwidth = device_rates(tiny)
     floor = floor_of(workload, *_answer_lengths(workload, files, folder))
-    whole = floor.seconds(flops_rate) + floor.decoding_bytes / bandwidth
+    whole = floor.flops() / flops_rate + floor.decoding_bytes / bandwidth
     last = read_jsonl(folder / "out/metrics.jsonl")
     training = ""
     if workload.method == "grpo":
-        training = f" Training is at {floor.seconds(flops_rate, 'training') / ours['train_s']:.0%} of its own floor."
+        training = f" Training is at {floor.flops('training') / flops_rate / ours['train_s']:.0%} of its own floor."
     return (
         f"At this device's {flops_rate / 1e12:.3g} TFLOP/s and {bandwidth / 1e9:.4g} GB/s, the floor is {whole:.2f} s, "
         f"or {whole / ours['update_s']:.0%} of dschat's time.{training} It computed "

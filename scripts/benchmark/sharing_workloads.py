@@ -11,11 +11,9 @@ from typing import Any, Literal, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
-import torch
-from random_models import DTYPE, EOS, TINY, config_of, random_words, save_actor
-from torch import nn
-from transformers import AutoModelForCausalLM
+from random_models import EOS, TINY, config_of, random_words, save_actor
 
+from benchmark.workloads import Floor, cost_of, decoding_bytes, text_of
 from dschat.utils.model.families import layers_of
 from dschat.utils.rollout.sampling import Request
 
@@ -134,42 +132,13 @@ def prepare_sharing(workload: SharingWorkload, folder: Path, with_weights: bool 
     return SharingFiles(model, str(rows), str(reward))
 
 
-@dataclass(frozen=True)
-class Floor:
-    products: dict[str, float]  # FLOPs by pass, with no recomputation
-    attention: dict[str, float]
-    decoding_bytes: float
-
-    def seconds(self, flops_rate: float, *passes: str) -> float:
-        return sum(self.products[name] + self.attention[name] for name in passes or self.products) / flops_rate
-
-
 def floor_of(workload: SharingWorkload, trained: list[list[int]], flat: list[list[int]]) -> Floor:
     """From each group's answer lengths. A prompt counts once, and a flat group is not trained on."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config := config_of(workload.model))
-    matrices = [module.weight for module in layers_of(model).modules() if isinstance(module, nn.Linear)]
-    layers = sum(map(torch.numel, matrices))
-    head = model.get_output_embeddings().weight.numel()
-    adapters = workload.lora_rank * sum(sum(matrix.shape) for matrix in matrices)
-    prompt = workload.prompt_tokens
-    recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
-    depth = (config.num_hidden_layers - recurrent) * config.head_dim
-
-    answers = [length for group in trained for length in group]
-    tokens = len(trained) * prompt + sum(answers)
-    pairs = len(trained) * prompt**2 / 2 + sum(length * (prompt + length / 2) for length in answers)
-    forward = 2 * layers * tokens + 2 * head * sum(answers)
-    per_pair = 4 * depth * config.num_attention_heads
-    products = {"training": 2 * forward + 6 * adapters * tokens}
-    attention = {"training": 3 * per_pair * pairs}
+    cost = cost_of(workload.model, workload.lora_rank)
+    text = text_of((workload.prompt_tokens, answers) for answers in trained)
+    training = cost.forward(text) + cost.backward(text)
     if workload.method == "dpo":
-        return Floor(products | {"reference": forward}, attention | {"reference": per_pair * pairs}, 0)
-    groups = trained + flat
-    products["prefill"] = 2 * layers * prompt * len(groups)
-    attention["prefill"] = per_pair * len(groups) * prompt**2 / 2
-    cached = sum(max(group) * prompt + sum(length**2 / 2 for length in group) for group in groups)
-    elements = max(map(max, groups)) * (layers + head) + 2 * depth * config.num_key_value_heads * cached
-    state = recurrent and config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
-    states = 2 * 4 * recurrent * state * sum(map(sum, groups))  # each is read and written, in fp32
-    return Floor(products, attention, DTYPE.itemsize * elements + states)
+        return Floor({"training": training, "reference": cost.forward(text, with_adapters=False)}, 0)
+    groups = [(workload.prompt_tokens, answers) for answers in trained + flat]
+    prefill = cost.forward(text_of((prompt, []) for prompt, _ in groups), with_adapters=False)
+    return Floor({"training": training, "prefill": prefill}, decoding_bytes(cost, groups))

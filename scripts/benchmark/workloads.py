@@ -2,15 +2,21 @@
 
 import math
 import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from random_models import DEVICE, DTYPE, EOS, TINY, config_of, save_actor, save_reward_model, save_rows, spread
-from transformers import AutoModelForCausalLM
 
+from dschat.utils.model.cost import ModelCost, Text
 from dschat.utils.model.families import layers_of
+from dschat.utils.model.files.source import ModelSource
+from dschat.utils.model.rates import Work
+from dschat.utils.model.spec import ModelSpec, Tuning
+from dschat.utils.plan.footprint import footprint
 
 
 @dataclass(frozen=True)
@@ -119,33 +125,59 @@ def device_rates(tiny: bool = False) -> tuple[float, float]:
     return rates[0], rates[1]
 
 
-def _sizes(shape: str) -> tuple[int, int, int]:
-    """Parameters in the layers and in the head, and layers times width."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config := config_of(shape))
-    in_layers = sum(parameter.numel() for parameter in layers_of(model).parameters())
-    return in_layers, model.get_output_embeddings().weight.numel(), config.num_hidden_layers * config.hidden_size
+def cost_of(shape: str, lora_rank: int = 0, dtype: torch.dtype = DTYPE) -> ModelCost:
+    """The plan's own counts for that shape. With a rank, only the adapters train."""
+    with TemporaryDirectory() as folder:
+        config_of(shape).save_pretrained(folder)
+        tuning = Tuning("", lora_dim=lora_rank, only_lora=bool(lora_rank))
+        spec = ModelSpec("actor", ModelSource(folder, "", planning=True), "language", tuning=tuning)
+        return footprint(spec, dtype, tokens=2, with_dropout=False, on_cuda=dtype.itemsize == 2).cost
 
 
-def least_work(
-    workload: Workload, lengths: list[tuple[int, int]], element_bytes: int = DTYPE.itemsize
-) -> tuple[dict[str, float], float]:
-    """FLOPs by pass with no recomputation, and the bytes that decoding reads, for these prompt and answer lengths."""
-    layers, head, depth = _sizes(workload.actor)
-    critic_layers, _, critic_depth = _sizes(workload.critic)
-    prompts, answers = zip(*lengths, strict=True)
-    tokens = sum(prompts) + sum(answers)
-    squares = sum((prompt + answer) ** 2 for prompt, answer in lengths)
-    products = 2 * layers * tokens + 2 * head * sum(answers)
-    attention = 2 * depth * squares
-    critic = 2 * critic_layers * tokens + 2 * critic_depth * squares
-    adapters = 16 * depth * workload.lora_rank
-    flops = {
-        "prefill": 2 * layers * sum(prompts) + 2 * depth * sum(prompt**2 for prompt in prompts),
-        "reference": products + attention,
-        "reward": critic,
-        "actor": (2 if adapters else 3) * products + 6 * adapters * tokens + 3 * attention,
-        "critic": 3 * critic,
+@dataclass(frozen=True)
+class Floor:
+    """The least that an update must do: its products with no recomputation, and what decoding reads."""
+
+    passes: dict[str, Work]
+    decoding_bytes: float
+
+    def flops(self, *passes: str) -> float:
+        return sum(self.passes[name].flops + self.passes[name].attention_flops for name in passes or self.passes)
+
+
+def text_of(groups: Iterable[tuple[int, Sequence[int]]]) -> Text:
+    """Each group has a prompt's length, and those of its answers."""
+    tokens = 0
+    read = 0
+    pairs = 0.0
+    for prompt, answers in groups:
+        tokens += prompt + sum(answers)
+        read += sum(answers)
+        pairs += prompt**2 / 2 + sum(answer * (prompt + answer / 2) for answer in answers)
+    return Text(tokens, read, pairs / max(1, tokens))
+
+
+def decoding_bytes(cost: ModelCost, groups: Sequence[tuple[int, Sequence[int]]]) -> float:
+    """The weights are read for each token of the longest answer, and a prompt's cache once for its group."""
+    steps = max(max(answers) for _, answers in groups)
+    total = steps * cost.weight_bytes(sum(len(answers) for _, answers in groups))
+    for prompt, answers in groups:
+        total += max(answers) * (cost.cached_bytes(prompt) - cost.cached_bytes(0))
+        total += sum(answer * cost.cached_bytes(answer / 2) for answer in answers)
+    return total
+
+
+def least_work(workload: Workload, lengths: list[tuple[int, int]], dtype: torch.dtype = DTYPE) -> Floor:
+    """For rows with these prompt and answer lengths."""
+    actor = cost_of(workload.actor, workload.lora_rank, dtype)
+    critic = replace(cost_of(workload.critic, dtype=dtype), head=0)
+    groups = [(prompt, [answer]) for prompt, answer in lengths]
+    text = text_of(groups)
+    passes = {
+        "prefill": actor.forward(text_of((prompt, []) for prompt, _ in lengths), with_adapters=False),
+        "reference": actor.forward(text, with_adapters=False),
+        "reward": critic.forward(text),
+        "actor": actor.forward(text) + actor.backward(text),
+        "critic": critic.forward(text) + critic.backward(text),
     }
-    cached = sum(answer * (prompt + answer / 2) for prompt, answer in lengths)
-    return flops, element_bytes * (max(answers) * (layers + head) + 2 * depth * cached)
+    return Floor(passes, decoding_bytes(actor, groups))

@@ -62,6 +62,12 @@ def _as_nccl(collective):
     return call
 
 
+def _named(**properties):
+    mock = MagicMock(**properties)
+    mock.name = NAME
+    return mock
+
+
 def _counting_in_int32(quantize):
     @wraps(quantize)
     def call(values, *args, **kwargs):
@@ -85,7 +91,7 @@ def install():
         "is_bf16_supported": True,
         "device_count": int(os.environ.get("WORLD_SIZE", "1")),
         "get_device_name": NAME,
-        "get_device_properties": MagicMock(
+        "get_device_properties": _named(
             total_memory=card.total,
             major=9,
             minor=0,

@@ -80,6 +80,15 @@ class LayerStates:
         # Adding counters drops the entries that are zero.
         return sizes + Counter({RECURRENT: state_bytes + convolution_bytes})
 
+    @property
+    def flops_by_window(self) -> Counter[int]:
+        """What attention computes for a pair of a query and a key, by sliding window."""
+        flops: Counter[int] = Counter()
+        for heads in self.attention.values():
+            _, query_heads, key_dim = heads.query.shape
+            flops[heads.window] += 2 * query_heads * (key_dim + heads.value.shape[2])
+        return flops
+
     def covers(self, layers: int) -> bool:
         """Whether each of so many layers mixed its tokens through this object.
 

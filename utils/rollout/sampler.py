@@ -14,15 +14,17 @@ from dschat.utils import log
 from dschat.utils.chunks import Chunks
 from dschat.utils.errors import RunError, UserError
 from dschat.utils.job import ranks, watchdog
+from dschat.utils.model.cost import ModelCost
 from dschat.utils.model.families import position_limit
 from dschat.utils.model.fusing import fused
 from dschat.utils.model.packed import GRAPHED, LanguageModel
+from dschat.utils.model.rates import listed_rates
 from dschat.utils.model.recurrence.hooks import is_recurrent
 from dschat.utils.model.rope_switch import long_rope_for
 from dschat.utils.model.states import LayerStates
 from dschat.utils.rollout import scheduler
 from dschat.utils.rollout.decode_loop import DecodeCounts, DecodeLoop, Stepping
-from dschat.utils.rollout.draft_policy import DraftPolicy, StepCost
+from dschat.utils.rollout.draft_policy import DraftPolicy
 from dschat.utils.rollout.episodes import Episode, Reply
 from dschat.utils.rollout.paged_cache import PagedCache, states_of
 from dschat.utils.rollout.plain import generate_plainly
@@ -197,8 +199,8 @@ class Sampler:
     def _drafts(self) -> DraftPolicy | None:
         if self.chunks.draft_tokens == 0 or not self._can_draft:
             return None
-        cost = StepCost.of(self.model, self._layers, "cpu" if self._device.type == "cpu" else "cuda")
-        return DraftPolicy(cost, self.chunks.draft_tokens)
+        cost = ModelCost.of(self.model, self._layers.bytes_by_window, self._layers.flops_by_window)
+        return DraftPolicy(cost, listed_rates(self._device), self.chunks.draft_tokens)
 
     def _decode_all(self) -> Generator[list[Episode], None, None]:
         """At each sync, yields the episodes that may have ended. Those with one `Sampling` decode together."""
