@@ -63,6 +63,7 @@ def parts(scratch: str, tiny: bool) -> list[Part]:
         Part("L", 100, [*ours, "L"]),
         Part("M", 120, [*ours, "M"]),
         Part("plan", 150, ["scripts/check_plan.py", "--folder", scratch, *sizes, "--only", "^Polyglot$"]),
+        Part("long-row", 200, ["scripts/check_plan.py", "--folder", scratch, *sizes, "--only", "^Long row$"]),
         Part("shards", 90, [*ours, "shards"]),
         Part("peers", 400, [*benchmark, "--contenders", "peers", "--only", "P", "L", "steps"]),
         Part("tests", 525, [*tests, *together]),

@@ -18,7 +18,15 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 import torch
-from random_models import TINY, config_of, save_actor, save_reward_model, save_rows, save_tokenizer
+from random_models import (
+    TINY,
+    config_of,
+    read_jsonl,
+    save_actor,
+    save_reward_model,
+    save_rows,
+    save_tokenizer,
+)
 
 from dschat.cli import COMMANDS
 from dschat.entry import run_module
@@ -32,7 +40,9 @@ PPO = (
 )
 TEXT = "--max_seq_len {0} --per_device_train_batch_size {1}"
 POLYGLOT = f"{PPO.format(256, 256, 8)} --gradient_accumulation_steps 16 --actor_lora_dim 128"
-# Name: command, ranks, actor, reward model, flags.
+# Without a fixed threshold, glibc keeps freed tensors, and the peak would measure the allocator.
+FIXED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "65536", "THP_MEM_ALLOC_ENABLE": "1"}
+Setting = tuple[str, int, str, str | None, str]  # the command, ranks, actor, reward model and flags
 GPU_SETTINGS = {
     "Polyglot": ("rlhf", 1, "EleutherAI/polyglot-ko-5.8b", "gpt2-medium", f"{POLYGLOT} --gpu_memory_gib 79"),
     "Polyglot in 24 GiB": (
@@ -41,6 +51,13 @@ GPU_SETTINGS = {
         "EleutherAI/polyglot-ko-5.8b",
         "gpt2-medium",
         f"{POLYGLOT} --only_optimize_lora --gpu_memory_gib 24",
+    ),
+    "Long row": (
+        "sft",
+        1,
+        "meta-llama/Llama-3.1-8B",
+        None,
+        f"{TEXT.format(65536, 1)} --lora_dim 32 --gpu_memory_gib 32",
     ),
     "OPT": ("rlhf", 1, "facebook/opt-1.3b", "facebook/opt-350m", f"{PPO.format(1024, 1024, 32)} --gpu_memory_gib 79"),
     "StarCoder": (
@@ -148,13 +165,28 @@ def run_with_grown_adapters(command: str, argv: list[str]) -> None:
     run_module(f"dschat.{COMMANDS[command][0]}", [*argv, "--save_minutes", "0"])
 
 
-def measure(folder: Path, command: str, ranks: int, actor: str, reward: str | None, flags: str) -> tuple[float, float]:
+def run_setting(folder: Path, setting: Setting, updates: int, environment: dict[str, str]) -> tuple[Any, list[Any]]:
+    """Gives the run's summary and its metrics."""
+    command, ranks, actor, reward, flags = setting
     tokens = min(shape(name).vocab_size for name in (actor, reward or actor))
     model = save_actor(folder / actor, shape(actor), tokens)
     length = int(flags.split()[1])
-    rows = save_rows(folder / "rows.jsonl", [length] * 16, with_answers=command != "rlhf")
-    argv = ["--data_path", rows, "--data_split", "1,1,1", "--max_steps", "2", "--num_warmup_steps", "0", *flags.split()]
-    argv += ["--eval_data_path", save_rows(folder / "held_out.jsonl", [length], with_answers=command != "rlhf")]
+    rows = save_rows(folder / "rows.jsonl", [length] * (2 if length > 4096 else 16), with_answers=command != "rlhf")
+    argv = [
+        "--data_path",
+        rows,
+        "--data_split",
+        "1,1,1",
+        "--max_steps",
+        str(updates),
+        "--num_warmup_steps",
+        "0",
+        *flags.split(),
+    ]
+    argv += [
+        "--eval_data_path",
+        save_rows(folder / "held_out.jsonl", [min(length, 4096)], with_answers=command != "rlhf"),
+    ]
     save_tokenizer(folder / "tokenizer", tokens)  # beside some configs, transformers would take it for another kind
     argv += ["--tokenizer_name_or_path", str(folder / "tokenizer")]
     if reward:
@@ -165,20 +197,18 @@ def measure(folder: Path, command: str, ranks: int, actor: str, reward: str | No
     launcher = [sys.executable] + (
         ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
     )
-    # Without a fixed threshold, glibc keeps freed tensors, and the peak would measure the allocator.
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "THP_MEM_ALLOC_ENABLE": "1"}
     output = folder / "output"
     argv += ["--output_dir", str(output), "--data_output_path", str(folder / "cache")]
     subprocess.run(
         [*launcher, __file__, "worker", command, *argv],
-        env=environment,
+        env=os.environ | environment,
         check=True,
         stdout=subprocess.DEVNULL,
         stderr=None,
     )
-    memory = json.loads((output / "run.json").read_text())["memory"]
+    results = json.loads((output / "run.json").read_text()), read_jsonl(output / "metrics.jsonl")
     shutil.rmtree(output)
-    return memory["planned_gib"], memory["measured_gib"]
+    return results
 
 
 def main() -> int:
@@ -197,8 +227,15 @@ def main() -> int:
             command, ranks, *shapes, flags = setting
             if args.tiny:
                 shapes = [shape and TINY + shape for shape in shapes]
-                flags += f" {PPO.format(8, 8, 2)}"
-            planned, measured = measure(args.folder, command, ranks, *shapes, flags)
+                sizes = (
+                    PPO.format(8, 8, 2)
+                    if command == "rlhf"
+                    else f"{TEXT.format(64, 1)} --tile_tokens 8 --offload_inputs"
+                )
+                flags = f"{sizes} {flags} {sizes}"
+            summary, _ = run_setting(args.folder, (command, ranks, *shapes, flags), 2, FIXED_MALLOC)
+            planned = summary["memory"]["planned_gib"]
+            measured = summary["memory"]["measured_gib"]
             error = 100 * (planned / measured - 1)
             if not args.tiny and not low <= error <= high:
                 misses += 1

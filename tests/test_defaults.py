@@ -6,7 +6,6 @@ import random
 import re
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import chats
 import numpy as np
@@ -201,7 +200,7 @@ def test_lengths_come_from_the_data_and_few_rows_may_go(tmp_path, actor, rows, c
 
 
 def test_lengths_shrink_to_what_the_plan_has_room_for(tmp_path, actor, rows, monkeypatch):
-    monkeypatch.setattr(lengths, "make_plan", lambda _, load, __: SimpleNamespace(fits=load.sequence_tokens <= 60))
+    monkeypatch.setattr(lengths.PlacementSearch, "any_fits", lambda search: search.config.sequence_tokens <= 60)
     flags = {"model_name_or_path": actor, "data_path": rows(numbered(99) + numbered(1, "cat " * 99)), "max_steps": 1}
     tiny.run("sft", **flags, output_dir=tmp_path / "sft")
     assert used(tmp_path / "sft")["max_seq_len"] < 10

@@ -66,14 +66,14 @@ def test_polyglot_on_one_card_fits_with_lora_and_is_refused_in_full(capsys):
     assert tiny.run("plan", *POLYGLOT.split(), gpus=1, gpu_memory_gib=79, host_memory_gib=64, json=True) == 3
     result = json.loads(capsys.readouterr().out)
     assert result["trainable_parameters"] == 5885059072 and "--actor_lora_dim" in result["advice"][0]
-    assert_advice_fits(plan(POLYGLOT), POLYGLOT)
+    assert_advice_fits(plan(POLYGLOT, "--host_memory_gib 64"), POLYGLOT, "--host_memory_gib 64")
 
 
 def test_opt_fits_at_2048_tokens_and_starcoder_only_when_sharded():
     assert plan(OPT.format("1.3b")).fits
     assert plan(OPT.format("13b"), "--gpus 8 --actor_zero_stage 3 --critic_zero_stage 3 --actor_lora_dim 128").fits
     assert plan(STARCODER, "--zero_stage 3").fits
-    assert_advice_fits(refused := plan(STARCODER), STARCODER)
+    assert_advice_fits(refused := plan(STARCODER, "--zero_stage 0"), STARCODER, "--zero_stage 0")
     assert "GPU memory is short" in verdict(refused) and "--zero_stage" in refused.advice[0]
 
 
@@ -81,7 +81,9 @@ def test_plans_for_llama_7b_and_70b_name_the_memory_that_is_short():
     offloaded = LLAMA_7B.format(32, 128, 8), "--actor_zero_stage 2 --offload --host_memory_gib 128"
     assert_advice_fits(refused := plan(*offloaded), *offloaded)
     assert "host RAM is short" in verdict(refused) and "GPU memory is short" not in verdict(refused)
-    assert "GPU memory is short" in verdict(plan(LLAMA_7B.format(64, 256, 4), "--host_memory_gib 128"))
+    assert "GPU memory is short" in verdict(
+        plan(LLAMA_7B.format(64, 256, 4), "--actor_zero_stage 0 --skip_memory_check")
+    )
     assert plan(LLAMA_7B.format(64, 256, 4), "--actor_zero_stage 2 --host_memory_gib 128").fits
     assert "host RAM is short" in verdict(plan(LLAMA_70B, "--host_memory_gib 512 --skip_memory_check"))
     assert plan(LLAMA_70B, "--host_memory_gib 512 --actor_lora_dim 64").fits
@@ -177,8 +179,9 @@ def test_an_actor_too_large_to_gather_decodes_the_way_that_moves_less_unless_the
     assert not crowded.on_shards and not crowded.gather_actor
     assert "--gather_actor auto" in plan(*large, "--gather_actor yes").advice[0]
     assert plan(*small).chunks.gather_actor and plan(*small, "--gather_actor no").chunks.on_shards
+    assert plan(small[0], "--gather_actor no").estimator.workload.main.zero_stage == 3
     with pytest.raises(RunError, match="needs --actor_zero_stage 3"):
-        plan(small[0], "--gather_actor no")
+        plan(small[0], "--gather_actor no --actor_zero_stage 2")
 
 
 def test_a_run_that_cannot_fit_is_refused_before_weights_load(tmp_path, rlhf):

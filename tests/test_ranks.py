@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 import time
 from argparse import Namespace
 from contextlib import ExitStack
@@ -25,7 +27,7 @@ MAIN = "training/step3_rlhf_finetuning/main.py"
 SETTINGS = {  # the stage, the LoRA rank and other flags
     **{f"zero{stage}-{rank}": (stage, rank, {}) for stage in range(4) for rank in (0, 4)},
     "offload2": (2, 0, {"offload": True}),
-    "offload3": (3, 4, {"offload": True, "recompute_layers": 2}),
+    "offload3": (3, 4, {"offload": True, "recompute_layers": 2, "offload_inputs": True, "tile_tokens": 9}),
 }
 # Every setting is here. So is every stage, and offload, both in step 3's loop and in the one that the others share.
 SETTINGS_BY_COMMAND = {
@@ -137,11 +139,13 @@ TODAYS = {
 
 
 @pytest.mark.parametrize("name", TODAYS)
-def test_todays_families_learn_the_same_sharded_and_recomputed_as_on_one_rank(
+def test_todays_families_learn_the_same_sharded_recomputed_and_in_tiles_as_on_one_rank(
     tmp_path, on_one, on_two, flags_for, name
 ):
     own = TODAYS[name] | {"model_name_or_path": tiny.shaped_model(tmp_path, name), "max_steps": 2}
-    two = on_two("dpo", flags_for("dpo", 3, 0, 2) | own | {"recompute_layers": 3}).folder
+    two = on_two(
+        "dpo", flags_for("dpo", 3, 0, 2) | own | {"recompute_layers": 3, "offload_inputs": True, "tile_tokens": 9}
+    ).folder
     one = on_one("dpo", flags_for("dpo", 0, 0, 1) | own | {"recompute_layers": 0})
     assert tiny.metrics(two, "grad_norm") == pytest.approx(tiny.metrics(one, "grad_norm"), rel=2e-3)
     tiny.assert_same_training(one, two, tmp_path)
@@ -482,6 +486,24 @@ def test_one_ranks_error_ends_the_job_promptly_with_a_checkpoint_and_comes_last(
         own = {"reward_function": function("return [0] * len(answers)"), "output_dir": tmp_path / name}
         tiny.run("rlhf", **rlhf | own, resume=True)
     tiny.assert_same_training(tmp_path / "out/actor", tmp_path / "whole/actor", rlhf["actor_model_name_or_path"])
+
+
+def test_gpus_starts_ranks_that_stop_at_a_signal_and_resume_to_the_same_end(tmp_path, on_two, flags_for):
+    flags = flags_for("sft", 1, 0, 2) | {"max_steps": 60}
+    whole = on_two("sft", flags).folder
+
+    def start(**given):
+        command = [sys.executable, "-m", "dschat", "sft", *tiny.argv(**given, output_dir=tmp_path)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, env=tiny.fresh_environment(), cwd=tiny.ROOT, **pipes)
+
+    with start(**flags, gpus=2) as first:
+        assert next(line for line in first.stdout if line.startswith("Update")).endswith(" left\n")
+        first.terminate()
+        assert "Stopped by SIGTERM" in first.stdout.read() and first.wait()
+    with start(resume=True) as second:
+        assert "on 2 rank(s)" in second.stdout.read() and second.wait() == 0
+    tiny.assert_same_weights(whole, tmp_path)
 
 
 def test_a_stalled_rank_ends_the_job_with_a_checkpoint_and_the_phase_named(tmp_path, rlhf, function, srun):

@@ -155,7 +155,7 @@ def test_the_plans_full_cache_holds_every_row_whatever_the_prompts_lengths():
         prompts = [[own] * draw.randint(max(1, longest - 40), longest) for own in range(groups)]
         rows = [PagedRow(list(prompt), len(prompt) + answer) for prompt in prompts for _ in range(size)]
         pages = PageScheduler(
-            rows, len(rows), RolloutLoad(longest, answer, len(rows), None, size).cache_tokens(len(rows))
+            rows, len(rows), RolloutLoad(longest, answer, len(rows), len(rows), None, size).cache_tokens(len(rows))
         )
         pages.admit(0)
         assert pages.reserve(answer) == rows

@@ -16,6 +16,7 @@ from dschat.utils.errors import ERROR_PREFIX, RunError, Stopped, UserError, prin
 from dschat.utils.flags import command_line
 from dschat.utils.flags.command_line import Parser
 from dschat.utils.job import ending
+from dschat.utils.job.launching import NeedsRanks
 from dschat.utils.packages import require_dependencies
 
 
@@ -97,6 +98,8 @@ def run_module(name: str, argv: Sequence[str], **options: Any) -> NoReturn:
             ranks.leave_job()
         ending.report("failed" if status else "finished")
         ending.leave(status)
+    except NeedsRanks as request:
+        request.start()
     except Stopped as stop:
         if os.environ.get("RANK", "0") == "0":
             print(stop, flush=True)

@@ -37,12 +37,6 @@ def say(line: str) -> None:
         sys.stdout.flush()
 
 
-def say_to_people(line: str) -> None:
-    """Says it only where people watch the log, as on a terminal."""
-    if _is_for_people or sys.stdout.isatty() or os.environ.get(LOG_FILE_VARIABLE):
-        say(line)
-
-
 def say_to_scripts(lines: str) -> None:
     """DeepSpeed-Chat's long lines, which scripts parse. They go to a file or a pipe, and never to a terminal."""
     file = os.environ.get(LOG_FILE_VARIABLE)

@@ -15,7 +15,7 @@ from dschat.utils.errors import UserError
 from dschat.utils.model.files.tokenizer import Tokenizer
 from dschat.utils.rl.inputs import Inputs
 from dschat.utils.rl.models import ModelLoader
-from dschat.utils.runtime.sizing import size_run
+from dschat.utils.runtime.sizing import place_run, size_run
 
 
 class ScriptModule:
@@ -97,7 +97,8 @@ class DeepSpeedRLHFEngine:
             raise UserError("--tools and --environment work in main.py. Padded batches cannot mark a tool's results.")
         zero.join_job(config.stall_timeout)
         inputs = Inputs(config, tokenizer)
-        chunks = size_run(config, inputs.workload(config), inputs.workload).chunks
+        place_run(config, inputs.workload)
+        chunks = size_run(config, inputs.workload).chunks
         self.models = models = build_models(ModelLoader(config, inputs, chunks, int(num_total_iters)), config)
         self.tokenizer = inputs.tokenizer
         self.actor = ScriptModel(models.trainer.model)

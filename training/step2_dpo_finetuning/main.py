@@ -52,7 +52,9 @@ class DPOConfig(SupervisedConfig):
     )
 
     _memory = Topic.MEMORY
-    offload_reference_model: bool = flag(False, "Keep the reference's own weights in host RAM between passes.")
+    offload_reference_model: bool = flag(
+        None, "Keep the reference's own weights in host RAM between passes. Default: planned."
+    )
 
     _no_effect = Topic.NO_EFFECT
     num_padding_at_beginning: int = flag(1, "lengths mark the end of each text.", no_effect=True)

@@ -168,10 +168,16 @@ class RLConfig(RunConfig):
     gather_actor: Literal["auto", "yes", "no"] = flag(
         "auto", "Under ZeRO-3, whether each GPU holds the whole actor for a rollout. auto leaves it to the plan."
     )
-    actor_zero_stage: ZeroStage = flag(0, "ZeRO stage of the actor; at 3, of the reference too.", fixed=True)
-    critic_zero_stage: ZeroStage = flag(0, "ZeRO stage of the critic; at 3, of the reward model too.", fixed=True)
-    offload_reference_model: bool = flag(False, "Keep the reference and any teacher in host RAM between passes.")
-    offload_reward_model: bool = flag(False, "Keep the reward model in host RAM between passes.")
+    actor_zero_stage: ZeroStage = flag(
+        None, "ZeRO stage of the actor; at 3, of the reference too. Default: planned.", fixed=True
+    )
+    critic_zero_stage: ZeroStage = flag(
+        None, "ZeRO stage of the critic; at 3, of the reward model too. Default: planned.", fixed=True
+    )
+    offload_reference_model: bool = flag(
+        None, "Keep the reference and any teacher in host RAM between passes. Default: planned."
+    )
+    offload_reward_model: bool = flag(None, "Keep the reward model in host RAM between passes. Default: planned.")
 
     _saving = Topic.SAVING
     enable_ema: bool = flag(False, "Also save a moving average of the actor, in actor_ema/.", fixed=True)
@@ -262,9 +268,13 @@ class RLConfig(RunConfig):
     def derived_defaults(self) -> Iterator[tuple[str, Any]]:
         yield "hold_out", "twentieth" if self.eval_steps else "none"
         yield from super().derived_defaults()
-        yield "max_prompt_seq_len", 256  # for a plan, which reads no data
+        yield "max_prompt_seq_len", 256  # for a plan that has no data
         yield "max_answer_seq_len", self.answer_tokens[0]
         yield "num_warmup_steps", 100
+        yield "actor_zero_stage", 3 if self.gather_actor == "no" else 0
+        yield "critic_zero_stage", 0
+        yield "offload_reference_model", False
+        yield "offload_reward_model", False
         yield "reward_workers", 0 if self.environment else 1  # a worker could not see the environments
 
     @classmethod

@@ -166,6 +166,9 @@ class RunConfig(DataFlags):
     _models = Topic.MODELS
     tokenizer_name_or_path: str | None = flag(None, "Tokenizer of the model, for a folder that lacks one.")
     eos_token: str | None = flag(None, "Token that ends an answer, if the tokenizer has none or the wrong one.")
+    rope_scaling: str | None = flag(
+        None, """Extends the model's positions. It takes JSON, like '{"factor": 4}'.""", fixed=True
+    )
     add_eot_token: bool = flag(False, "Add <|endoftext|> to the tokenizer, and end answers with it.", fixed=True)
     trust_remote_code: bool = flag(False, "Run code that comes with a model.")
 
@@ -210,6 +213,12 @@ class RunConfig(DataFlags):
     load_in_4bit: bool = flag(False, "Hold the frozen layers under LoRA in 4 bits (needs bitsandbytes).", fixed=True)
 
     _memory = Topic.MEMORY
+    gpus: int | None = flag(
+        None,
+        "Ranks to start on this node, one for each GPU. Default: 1, or what a launcher starts.",
+        at_least=1,
+        at_most=64,
+    )
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag(
         "auto",
         "Type of the weights. auto is fp32 on CPU, and bf16 on CUDA; "
@@ -218,11 +227,19 @@ class RunConfig(DataFlags):
     grad_accum_dtype: Literal["bf16", "fp32"] | None = flag(
         None, "Type of summed gradients. Default: the weights', or fp32 past 256 micro-batches in bf16.", fixed=True
     )
-    offload: bool = flag(False, "Keep optimizer state in host RAM; under ZeRO-3, weights too.", fixed=True)
+    offload: bool = flag(
+        None, "Keep optimizer state in host RAM; under ZeRO-3, weights too. Default: planned.", fixed=True
+    )
     micro_batch_tokens: int | None = flag(
         None, "Tokens in one forward pass; a shared one counts once. Default: planned.", at_least=1
     )
     recompute_layers: int | None = flag(None, "Layers to recompute in backward. Default: as few as fit.", at_least=0)
+    offload_inputs: bool | None = flag(
+        None, "Keep the inputs of recomputed layers in host RAM. Default: where a row does not fit otherwise."
+    )
+    tile_tokens: int | None = flag(
+        None, "Tokens that a feed-forward block takes at a time; 0 for all. Default: planned.", at_least=0
+    )
     compile_layers: bool = flag(False, "Run each layer's norms and feed-forward block through torch.compile.")
     gpu_memory_gib: float | None = flag(None, "Use no more of each card than this.", above=0)
     host_memory_gib: float | None = flag(None, "Plan for no more host RAM per node than this.", above=0)
@@ -305,6 +322,7 @@ class RunConfig(DataFlags):
 
     def derived_defaults(self) -> Iterator[tuple[str, Any]]:
         yield from super().derived_defaults()
+        yield "offload", False
         yield "save_total_limit", 2 if self.save_steps else 1
         can_train_adapters_alone = self.has_adapters and not self.train_experts
         yield "only_optimize_lora", can_train_adapters_alone and self.conventions["only_optimize_lora"]
@@ -391,7 +409,7 @@ class SupervisedConfig(RunConfig):
     )
 
     _memory = Topic.MEMORY
-    zero_stage: ZeroStage = flag(0, "ZeRO stage.", fixed=True)
+    zero_stage: ZeroStage = flag(None, "ZeRO stage. Default: planned.", fixed=True)
 
     _logs = Topic.LOGS
     per_device_eval_batch_size: int = flag(16, "Rows per rank in one batch of evaluation.", at_least=1)
@@ -404,7 +422,10 @@ class SupervisedConfig(RunConfig):
 
     def derived_defaults(self) -> Iterator[tuple[str, Any]]:
         yield from super().derived_defaults()
-        yield "max_seq_len", 512  # for a plan, which reads no data
+        yield "max_seq_len", 512  # for a plan that has no data
+        yield "zero_stage", 0
+        if hasattr(self, "offload_reference_model"):
+            yield "offload_reference_model", False
 
     @property
     def sequence_tokens(self) -> int:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dschat.utils.errors import UserError
+from dschat.utils.job.launching import NeedsRanks
 
 Item = TypeVar("Item")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -47,15 +48,36 @@ def describe_in_environment() -> None:
         env.setdefault(name, value)
 
 
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def require_on_node(wanted: int | None, is_given: bool) -> None:
+    """Raises `NeedsRanks` where --gpus asks for ranks that no launcher has started."""
+    if wanted is None:
+        return
+    env = os.environ
+    started = env.get("LOCAL_SIZE") or env.get("LOCAL_WORLD_SIZE")
+    if is_given and started and int(started) != wanted:
+        raise UserError(f"--gpus is {wanted}, but the launcher has started {started} rank(s). Leave out --gpus.")
+    if started or env.get("WORLD_SIZE", "1") != "1" or _is_started_by_srun():
+        return
+    cards = torch.cuda.device_count()
+    if torch.cuda.is_available() and wanted > cards:
+        raise UserError(f"--gpus is {wanted}, but there are only {cards} GPU(s) to be seen here.")
+    if wanted > 1:
+        raise NeedsRanks(wanted, _free_port())
+
+
 @contextmanager
 def meeting_port() -> Iterator[None]:
     """Sets a free port if no launcher has. It is unset again, or commands that this process starts would take it."""
     if "MASTER_PORT" in os.environ:
         yield
         return
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
+    os.environ["MASTER_PORT"] = str(_free_port())
     try:
         yield
     finally:

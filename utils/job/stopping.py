@@ -1,5 +1,6 @@
 """Requests to stop, which the run honours between updates."""
 
+import os
 import signal
 import threading
 import time
@@ -9,6 +10,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from dschat.utils.job import ranks
+from dschat.utils.job.launching import LAUNCHER, OWN_LAUNCH
 
 # The update under way gets this long to finish. The launchers kill a rank 30 s after the signal.
 GRACE_S = 5.0
@@ -16,14 +18,14 @@ OUT_OF_TIME = 1000  # This stands for --max_runtime, and is above every signal's
 
 
 def _launcher_processes() -> list[psutil.Process]:
-    """Returns the `deepspeed` launcher and its helper, if they started this rank.
+    """Returns DeepSpeed's launcher if it started this rank, and the `deepspeed` command if that started it.
 
-    The launcher dies on SIGTERM without telling the helper or the ranks, so a rank has to watch both.
+    The command dies on SIGTERM without telling the launcher or the ranks, so a rank has to watch both.
     """
     with suppress(psutil.Error):
         parents = psutil.Process().parents()
-        if parents and "deepspeed.launcher.launch" in parents[0].cmdline():
-            return parents[:2]
+        if parents and LAUNCHER in parents[0].cmdline():
+            return parents[:1] if OWN_LAUNCH in os.environ else parents[:2]
     return []
 
 

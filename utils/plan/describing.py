@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from dschat.utils.plan.estimate import PARTS, Estimate, PhaseBytes
 from dschat.utils.plan.machine import GIB
 from dschat.utils.plan.planner import Plan
-from dschat.utils.plan.workload import RolloutLoad
+from dschat.utils.plan.workload import Lengths, RolloutLoad
+from dschat.utils.rollout.prefill_passes import piece_tokens
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.{int(seconds < 10 * size)}f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
 
 
 def _table(title: str, table: PhaseBytes) -> list[str]:
@@ -36,17 +44,25 @@ def _training_lines(plan: Plan) -> Iterator[str]:
     yield f"Trainable parameters: {main.trainable:,} of the {workload.main.role}'s {main.parameters:,}."
     yield f"Effective batch: {workload.items * ranks} {unit} per update, on {ranks} rank(s)."
     yield f"Micro-batches: up to {chunks.micro_batch_tokens} computed tokens. Layers recomputed: {recomputed}."
+    if chunks.offload_inputs:
+        yield "The recomputed layers keep their inputs in host RAM."
     if chunks.fp32_sums:
         yield "Gradients are summed in fp32, because there are so many micro-batches."
 
 
 def _rollout_lines(plan: Plan, rollouts: RolloutLoad) -> Iterator[str]:
     chunks = plan.chunks
+    longest_piece = min(rollouts.prompt_tokens, piece_tokens(chunks.prefill_tokens))
     cache = chunks.cache_tokens or chunks.rollout_rows * plan.estimator.workload.sequence_tokens
     yield (
         f"Rollouts: {chunks.rollout_rows} slots and a cache of up to {cache} tokens, "
-        f"prefilled {max(chunks.prefill_tokens, rollouts.prompt_tokens)} tokens at a time."
+        f"prefilled {max(chunks.prefill_tokens, longest_piece)} tokens at a time."
     )
+    full_rows = cache // plan.estimator.workload.sequence_tokens
+    if cache < rollouts.cache_tokens(chunks.rollout_rows):
+        yield f"The cache holds {full_rows:,} rows at full length. If more than that get so long, some wait their turn."
+    if chunks.draft_tokens and (plan.estimator.main.row_states or not plan.estimator.main.packs):
+        yield "--draft_tokens has no effect: a model with recurrent layers, or on the plain path, never drafts."
     if not chunks.gather_actor:
         moved = plan.estimator.step_bytes(chunks)
         weights = plan.estimator.main.weight_bytes
@@ -57,6 +73,35 @@ def _rollout_lines(plan: Plan, rollouts: RolloutLoad) -> Iterator[str]:
         )
 
 
+def _time_line(plan: Plan) -> str:
+    seconds = plan.seconds_by_phase()
+    phases = ", ".join(f"{phase} {duration(part)}" for phase, part in seconds.items())
+    rates = "rates measured here" if plan.rates.is_measured else f"the listed rates for the {plan.rates.name}"
+    work = "an update" if plan.estimator.trained else f"a round of {plan.estimator.workload.items:,} answers a rank"
+    total = duration(sum(seconds.values()))
+    return f"Time (estimate, at {rates}): {work} at full length takes {total} ({phases})."
+
+
+def run_time(plan: Plan, updates: int, lengths: Lengths | None) -> str:
+    """Without `lengths`, all rows are as long as they may be."""
+    seconds = sum(plan.seconds_by_phase(lengths).values())
+    rows = "On rows like these" if lengths else "At full length"
+    if lengths and plan.estimator.workload.rollouts:
+        rows = "On prompts like these, with answers that run to their limit"
+    return f"{rows}, an update takes about {duration(seconds)}, and {updates:,} take {duration(updates * seconds)}."
+
+
+def _numbered(advice: tuple[str, ...]) -> list[str]:
+    return [f"  {number}. {change}" for number, change in enumerate(advice, 1)]
+
+
+def crawling(plan: Plan) -> str:
+    first = f"The run fits, but it crawls: an update takes {plan.slowdown:.1f} times as long as it could."
+    if not plan.advice:
+        return f"{first} No change of flags gains much: it needs more memory, on larger cards or on more of them."
+    return "\n".join([f"{first} Each of these changes is faster:", *_numbered(plan.advice)])
+
+
 def describe_plan(plan: Plan) -> str:
     estimator = plan.estimator
     lines = []
@@ -65,6 +110,8 @@ def describe_plan(plan: Plan) -> str:
     lines += _table("GiB of host RAM per node", plan.estimate.host)
     if estimator.trained:
         lines.extend(_training_lines(plan))
+    if plan.chunks.tile_tokens:
+        lines.append(f"Feed-forward blocks run in tiles of {plan.chunks.tile_tokens} tokens.")
     if estimator.workload.rollouts:
         lines.extend(_rollout_lines(plan, estimator.workload.rollouts))
     if estimator.trained:
@@ -72,7 +119,7 @@ def describe_plan(plan: Plan) -> str:
         lines.append(
             f"Disk: {models / GIB:.2f} GiB for the saved models, {checkpoint / GIB:.2f} GiB for each checkpoint."
         )
-    return "\n".join([*lines, *estimator.notes])
+    return "\n".join([*lines, _time_line(plan), *estimator.notes])
 
 
 def verdict(plan: Plan) -> str:
@@ -99,7 +146,7 @@ def verdict(plan: Plan) -> str:
             )
     if plan.advice:
         lines.append("Each of these changes fits:")
-        lines += [f"  {number}. {change}" for number, change in enumerate(plan.advice, 1)]
+        lines += _numbered(plan.advice)
     else:
         lines.append("No change of flags fits: it needs a larger machine.")
     return "\n".join(lines)

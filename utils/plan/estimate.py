@@ -9,6 +9,7 @@ from dschat.utils.engine import zero
 from dschat.utils.job.ranks import DTYPES
 from dschat.utils.model import merging
 from dschat.utils.model.files import weight_files
+from dschat.utils.model.host_inputs import PIECE_BYTES
 from dschat.utils.model.logprobs import slice_tokens
 from dschat.utils.model.lora import is_adapter
 from dschat.utils.model.recurrence.segments import WORKING_BYTES
@@ -19,6 +20,7 @@ from dschat.utils.plan.machine import GIB, Machine
 from dschat.utils.plan.workload import RolloutLoad, Workload
 from dschat.utils.rollout.decode_loop import GROWTH
 from dschat.utils.rollout.draft_policy import most_step_tokens
+from dschat.utils.rollout.prefill_passes import piece_tokens
 from dschat.utils.rollout.scheduler import PAGE_TOKENS, states_for
 
 LOAD = "load"
@@ -116,7 +118,7 @@ class Estimator:
             on_cuda=self.machine.has_cuda,
         )
 
-    def _footprint_of(self, role: str) -> Footprint:
+    def footprint_of(self, role: str) -> Footprint:
         """The reference is a copy of the main model, so it has that model's footprint."""
         return self.footprints.get(role, self.main)
 
@@ -271,19 +273,22 @@ class Estimator:
         elif self.machine.ranks > 1:
             self._add("communication buffers", min(model.trainable, 5e8) * self.itemsize, TRAINING)
 
-    def _add_frozen_model(self, spec: ModelSpec) -> None:
+    def frozen_bytes(self, spec: ModelSpec) -> float:
+        """Returns the bytes of a frozen model's own weights. The reference shares what it can with the main model."""
         main = self.workload.main
-        model = self._footprint_of(spec.role)
-        weight_bytes = model.weight_bytes
-        if spec.role == "reference":
-            if main.zero_stage == 3 and main.only_fresh_adapters_train:
-                return
-            copied = model.parameters if spec.zero_stage == 3 else model.trainable
-            if not main.source.adapter:  # The reference leaves out fresh adapters.
-                copied -= model.adapters
-            weight_bytes = copied * self.itemsize
+        model = self.footprint_of(spec.role)
+        if spec.role != "reference":
+            return model.weight_bytes
+        if main.zero_stage == 3 and main.only_fresh_adapters_train:
+            return 0
+        copied = model.parameters if spec.zero_stage == 3 else model.trainable
+        if not main.source.adapter:  # The reference leaves out fresh adapters.
+            copied -= model.adapters
+        return copied * self.itemsize
 
-        part = "weights" if spec is main else spec.role
+    def _add_frozen_model(self, spec: ModelSpec) -> None:
+        weight_bytes = self.frozen_bytes(spec)
+        part = "weights" if spec is self.workload.main else spec.role
         if spec.zero_stage == 3:
             self._add(part, weight_bytes / self.machine.ranks, on_host=spec.offload)
         else:
@@ -306,9 +311,16 @@ class Estimator:
         gradient = self.itemsize if self.is_16_bit else 0
         return fp32_weight + rows * model.vocabulary * (3 * FP32_BYTES + gradient)
 
-    def _working_bytes(self, model: Footprint, tokens: float) -> float:
+    @staticmethod
+    def is_tiled(model: Footprint, tokens: float, chunks: Chunks) -> bool:
+        return bool(model.kept_in_blocks) and 0 < chunks.tile_tokens < tokens
+
+    def _working_bytes(self, model: Footprint, tokens: float, chunks: Chunks) -> float:
         """Returns the most that a layer holds while it runs, apart from what it keeps for backward."""
         scan = min(tokens * model.scan_per_token, WORKING_BYTES["cuda" if self.machine.has_cuda else "cpu"])
+        if self.is_tiled(model, tokens, chunks):
+            one_tile = chunks.tile_tokens * (model.working + model.kept_in_blocks)
+            return tokens * model.working_outside_blocks + one_tile + scan
         return tokens * model.working + scan
 
     def _tree_bytes(self, model: Footprint, tokens: int, chunks: Chunks) -> int:
@@ -342,9 +354,13 @@ class Estimator:
             model = self.footprints[role]
             recomputed = min(chunks.recompute_layers.get(role, 0), model.layers)
             per_layer = model.kept_per_layer
+            if self.is_tiled(model, tokens, chunks):
+                per_layer += model.layer_input - model.kept_in_blocks
             if not self.machine.has_cuda:  # Attention with dropout then keeps its scores.
                 per_layer += model.attention_dropout_heads * self.workload.sequence_tokens * 12
-            per_token = (model.layers - recomputed) * per_layer + (recomputed + 3) * model.layer_input
+            offloaded = recomputed if chunks.offload_inputs else 0
+            self._add_offloaded_inputs(offloaded, tokens * model.layer_input)
+            per_token = (model.layers - recomputed) * per_layer + (recomputed - offloaded + 3) * model.layer_input
             kept = tokens * per_token
             if not self._accumulates(chunks) and spec.zero_stage < 2 and not spec.offload:
                 # In a lone micro-batch, gradients appear only as activations go. At most half of
@@ -353,12 +369,18 @@ class Estimator:
             self._add("activations", kept, TRAINING)
 
             gathered_keys = self._tree_bytes(model, tokens, chunks) if model.trains_on_trees else 0
-            backward = max(self._working_bytes(model, tokens), gathered_keys)
+            backward = max(self._working_bytes(model, tokens, chunks), gathered_keys)
             if recomputed == model.layers:
                 backward += tokens * per_layer
             head = self._head_bytes(model, tokens if model.whole_logits else read_tokens)
             transients += [head + model.trainable_head * self.itemsize, backward]
         self._add("activations", max(transients, default=0), TRAINING)
+
+    def _add_offloaded_inputs(self, layers: int, input_bytes: int) -> None:
+        """torch keeps a pinned block for reuse, and the inputs' last pieces fill blocks of every smaller size."""
+        self._add("activations", layers * input_bytes, *self.phases[1:], on_host=True)
+        if self.machine.has_cuda:
+            self._add("pinning", layers * 2 * min(input_bytes, PIECE_BYTES), *self.phases[1:], on_host=True)
 
     def _add_scoring_pass(self, chunks: Chunks) -> None:
         """The models score in turn, so only the largest need of any of them counts."""
@@ -366,12 +388,12 @@ class Estimator:
         tokens = min(max(chunks.scoring_tokens, workload.item_tokens), workload.update_tokens)
         transients = []
         for model in self.footprints.values():
-            transients.append(self._working_bytes(model, tokens))
+            transients.append(self._working_bytes(model, tokens, chunks))
             transients.append(self._tree_bytes(model, tokens, chunks))
             transients.append(self._head_bytes(model, tokens))
         self._add("activations", max(transients), SCORING)
         gathered = [
-            self._gathered_bytes(self._footprint_of(role))
+            self._gathered_bytes(self.footprint_of(role))
             for role, spec in workload.models.items()
             if spec.zero_stage == 3
         ]
@@ -435,11 +457,15 @@ class Estimator:
         actor = self.main
         length = self.workload.sequence_tokens
         prefill_tokens = slots * rollouts.prompt_tokens
+        earlier_keys = 0
         if actor.packs:  # An evicted row is prefilled with its answer so far.
-            prefill_tokens = min(rollouts.rows * length, max(chunks.prefill_tokens, length))
+            piece = min(length, piece_tokens(chunks.prefill_tokens))
+            prefill_tokens = min(rollouts.rows * length, max(chunks.prefill_tokens, piece))
+            if piece < length:  # A piece reads the keys before it, joins its own, and attention gathers those.
+                earlier_keys = 3 * length * actor.widest_kv
         step_tokens = self._step_tokens(chunks, slots)
         tokens_of_all_ranks = step_tokens * self.machine.ranks if chunks.on_shards else 0
-        working = self._working_bytes(actor, max(prefill_tokens, tokens_of_all_ranks))
+        working = self._working_bytes(actor, max(prefill_tokens, tokens_of_all_ranks), chunks) + earlier_keys
         sampling_per_token = actor.vocabulary * 24
         logits = step_tokens * sampling_per_token + tokens_of_all_ranks * actor.vocabulary * FP32_BYTES
         self._add("activations", max(working, logits), ROLLOUT)
@@ -499,7 +525,7 @@ class Estimator:
         for role, spec in self.workload.models.items():
             if not spec.offload:
                 continue
-            model = self._footprint_of(role)
+            model = self.footprint_of(role)
             if spec.tuning:
                 blocks += pinning.optimizer_blocks(
                     model,

@@ -18,6 +18,7 @@ from dschat.utils.model.attention import Heads
 from dschat.utils.model.checks.head import has_plain_head
 from dschat.utils.model.checks.probes import failure_of
 from dschat.utils.model.checks.training import layers_of_each_kind
+from dschat.utils.model.cost import ModelCost
 from dschat.utils.model.experts import expert_matrices, fused_experts
 from dschat.utils.model.families import layers_of
 from dschat.utils.model.faster_layers import OffsetRMSNorm
@@ -25,24 +26,32 @@ from dschat.utils.model.files.loading import build_empty
 from dschat.utils.model.files.quantized import DEQUANTIZED
 from dschat.utils.model.files.source import NoWeights
 from dschat.utils.model.fusing import fusable_layers
-from dschat.utils.model.lora import is_adapter
+from dschat.utils.model.lora import is_adapter, lora_layers
 from dschat.utils.model.packed import Classifier, LanguageModel, PackedModel, has_dropout
 from dschat.utils.model.recurrence.segments import BLOCK_TOKENS, bytes_per_block
 from dschat.utils.model.spec import ModelSpec
 from dschat.utils.model.states import RECURRENT, LayerStates
+from dschat.utils.model.tiles import feed_forward_blocks
 from dschat.utils.plan.tracing import Trace, trace
 from dschat.utils.rollout.projections import projection_groups
 
 FOUR_BIT_BYTES = 0.516  # for each weight, with its share of the doubly quantized scales
+TRACED_TOKENS = 4096  # A token takes the same in a row of any length, unless the model is `by_length`.
+OPERATIONS_PER_ADAPTER = 3
 
 # These stand in for a trace where a model does not run on the meta device.
 UNTRACED_MARGIN = 1.75
 MOST_ROUTES = 10  # the experts that a token is sent to
+OPERATIONS_PER_LAYER = 40
+MOVED_PER_KEPT = 3
 
 
 @dataclass(frozen=True)
 class Footprint:
     """The sizes of one model that the plan needs, before any sharding or offload."""
+
+    cost: ModelCost = field(compare=False)
+    adapter_operations: int  # of the operations in `cost`, those that fusing saves
 
     # Counts of elements:
     parameters: int
@@ -59,6 +68,7 @@ class Footprint:
 
     # The model's shape, and the paths that it can take:
     layers: int
+    tensors: int  # that ZeRO-3 gathers one by one
     checked_layers: int  # the layers that the start-up check holds
     vocabulary: int  # 0 without a language head
     window: int  # the tokens that a sliding layer attends to
@@ -66,6 +76,7 @@ class Footprint:
     whole_logits: bool  # whether the head must make all logits at once, and not slice by slice
     packs: bool  # whether the model takes sequences end to end, with no padding
     trains_on_trees: bool
+    by_length: bool  # whether these sizes hold only for the length that was traced
     is_traced: bool  # False where the activations and the cache are guesses
 
     # Bytes in all:
@@ -78,8 +89,10 @@ class Footprint:
     sliding_kv: int  # the sliding layers' part of `kv`
     widest_kv: int  # the largest part of `kv` that any layer has
     kept_per_layer: float  # what a layer keeps for backward
+    kept_in_blocks: float  # its feed-forward block's part of that; 0 if the model cannot run in tiles
     layer_input: int
     working: int  # the most that a layer holds at once, beside what it keeps
+    working_outside_blocks: int  # the same, where its feed-forward block runs in tiles
     scan_per_token: float  # what the delta rule holds at once, until its heads take turns
     gathered_key: int  # what a layer's backward holds for each token of a tree's whole sequences
 
@@ -190,7 +203,9 @@ def footprint(spec: ModelSpec, dtype: torch.dtype, *, tokens: int, with_dropout:
     can try them at no cost.
     """
     unsharded = replace(spec, zero_stage=0, offload=False)
-    return _measure(unsharded, dtype, tokens=tokens, with_dropout=with_dropout, on_cuda=on_cuda)
+    measure = partial(_measure, unsharded, dtype, with_dropout=with_dropout, on_cuda=on_cuda)
+    measured = measure(tokens=TRACED_TOKENS)
+    return measure(tokens=tokens) if measured.by_length else measured
 
 
 @lru_cache(maxsize=32)
@@ -227,9 +242,22 @@ def _measure(spec: ModelSpec, dtype: torch.dtype, *, tokens: int, with_dropout: 
     widest = max((max(matrix.shape) for matrix in matrices), default=4 * width)
     guessed_kept = UNTRACED_MARGIN * (12 * width + 3 * widest) * itemsize + routed_bytes + score_bytes
 
+    in_blocks = {matrix for block in feed_forward_blocks(layers) for matrix in _layer_matrices(block)}
+    widest_outside = max((max(matrix.shape) for matrix in matrices if matrix not in in_blocks), default=width)
+
+    if traced and packs:
+        cost = ModelCost.of(model, cache, traced.attention_flops)
+        cost = replace(cost, other_bytes=traced.other_bytes, operations=traced.operations)
+    else:
+        cost = ModelCost.of(model, cache, {0: 4 * width * len(layers)})
+        other_bytes = MOVED_PER_KEPT * guessed_kept * len(layers)
+        cost = replace(cost, other_bytes=other_bytes, operations=OPERATIONS_PER_LAYER * len(layers))
+
     sharded_layers = layers_left_on_shards(model) if isinstance(model, LanguageModel) else []
     expert_count = max((module.num_experts for module in fused_experts(model)), default=0)
     return Footprint(
+        cost=cost,
+        adapter_operations=OPERATIONS_PER_ADAPTER * len(lora_layers(model)) if packs else 0,
         parameters=_count(parameters.values()),
         trainable=_count(trainable.values()),
         adapters=_count(tensor for name, tensor in parameters.items() if is_adapter(name)),
@@ -242,6 +270,7 @@ def _measure(spec: ModelSpec, dtype: torch.dtype, *, tokens: int, with_dropout: 
         left_on_shards=_count({layer.weight for layer in sharded_layers}),
         exchanged_per_row=_exchanged_per_row(sharded_layers, model, states),
         layers=len(layers),
+        tensors=sum(tensor.ndim > 1 for tensor in parameters.values()),
         checked_layers=layers_of_each_kind(model),
         vocabulary=len(head.weight) if head else 0,
         window=max(cache),
@@ -249,6 +278,7 @@ def _measure(spec: ModelSpec, dtype: torch.dtype, *, tokens: int, with_dropout: 
         whole_logits=whole_logits,
         packs=packs,
         trains_on_trees=trains_on_trees,
+        by_length=not packs or model.rope_switch > 0,
         is_traced=traced is not None or isinstance(model, Classifier),
         weight_bytes=_weight_bytes(model, matrices, itemsize),
         tower_bytes=sum(tensor.nbytes for tensor in model.unread_weights.values()),
@@ -257,8 +287,10 @@ def _measure(spec: ModelSpec, dtype: torch.dtype, *, tokens: int, with_dropout: 
         sliding_kv=sum(size for window, size in cache.items() if window > 0),
         widest_kv=max((heads.pair_bytes for heads in attention), default=0),
         kept_per_layer=traced.kept_per_layer if traced else guessed_kept,
+        kept_in_blocks=traced.kept_in_blocks if traced and packs else 0,
         layer_input=width * itemsize,
         working=(5 * width + 2 * widest) * itemsize + routed_bytes + score_bytes,
+        working_outside_blocks=(4 * width + 2 * widest_outside) * itemsize,
         scan_per_token=max(scans, default=0),
         gathered_key=max((_gathered_key_bytes(heads, on_cuda) for heads in attention), default=0),
         row_states=cache[RECURRENT],

@@ -14,6 +14,7 @@ import torch
 from dschat.utils.configs import ComputeConfig
 from dschat.utils.errors import UserError
 from dschat.utils.job import ranks
+from dschat.utils.model.rates import Rates, listed_rates
 
 GIB = 2**30
 CUDA_CONTEXT_BYTES = 1.0 * GIB  # the context, kernels and cuBLAS workspaces, which torch's allocator does not count
@@ -32,10 +33,14 @@ class Machine:
     gpu_bytes: float
     host_bytes: float
     auto_dtype: torch.dtype
-    has_cuda: bool = True
+    rates: Rates  # the table's, by which the plan chooses
     # A rank holds these before any of the run's models loads, as for a reward function's judge.
     used_gpu_bytes: float = 0
     used_host_bytes: float = 0
+
+    @property
+    def has_cuda(self) -> bool:
+        return self.rates.is_card
 
     @property
     def ranks(self) -> int:
@@ -102,7 +107,7 @@ def detect(config: ComputeConfig) -> Machine:
         gpu_bytes=min(gpu for gpu, _ in limits),
         host_bytes=min(host for _, host in limits),
         auto_dtype=ranks.resolve_dtype("auto"),
-        has_cuda=has_cuda,
+        rates=min(ranks.gather(listed_rates(ranks.device())), key=lambda rates: rates.flops),
         used_gpu_bytes=max(gpu for gpu, _ in in_use),
         used_host_bytes=max(host for _, host in in_use),
     )

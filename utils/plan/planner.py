@@ -2,10 +2,11 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from itertools import count, takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,10 +14,13 @@ from dschat.utils.chunks import Chunks
 from dschat.utils.configs import ComputeConfig
 from dschat.utils.job import ranks
 from dschat.utils.model.fusing import INDEX_BYTES
+from dschat.utils.model.rates import Rates
 from dschat.utils.plan.estimate import ROLLOUT, SAVE, SCORING, TRAINING, Estimate, Estimator, PhaseBytes
 from dschat.utils.plan.machine import GIB, Machine, peak_host_bytes
-from dschat.utils.plan.workload import RolloutLoad, Workload
+from dschat.utils.plan.timing import UpdateWork
+from dschat.utils.plan.workload import Lengths, RolloutLoad, Workload
 
+Size = TypeVar("Size")
 USABLE = 0.9  # Chunks grow to this share of memory. The rest is for fragmentation and the plan's error.
 
 # Passes with more tokens than these, and decode steps with more rows, gain nothing.
@@ -33,11 +37,11 @@ KEPT_SHARE = 0.1
 LEAST_FUSE_BYTES = 2**20
 MOST_FUSE_MEMORY = 0.08  # as a share of the card
 
-# These guess at how much slower a rollout gets. They serve only to rank the ways to decode.
-UNFUSED_SLOWNESS = 1.3
-SHARDS_SLOWNESS = 5
-GATHERING_SLOWNESS = 20
-LEANER_SLOWNESS = 1.05  # for each step down the list of those ways
+# Each way to decode must gain this much on the one before it, since the counts miss some of what a leaner way loses.
+LEANER_SLOWNESS = 1.02
+
+TILE_TOKENS_ON_CUDA = 4096
+TILE_TOKENS_ON_CPU = 512
 
 ROLLOUT_CHUNKS = (
     "rollout_rows",
@@ -58,14 +62,20 @@ def _in_gib(table: PhaseBytes) -> dict[str, dict[str, float]]:
     return in_gib
 
 
+def _seconds(estimator: Estimator, chunks: Chunks) -> dict[str, float]:
+    return UpdateWork(estimator, chunks, estimator.workload.full_lengths).seconds(estimator.machine.rates)
+
+
 @dataclass(frozen=True)
 class Plan:
-    """The chunk sizes of a run, the memory that it then needs, and advice if that does not fit."""
+    """The chunk sizes of a run, and the memory and time that it then needs."""
 
     estimator: Estimator
     chunks: Chunks
     estimate: Estimate
-    advice: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()  # changes with which it would fit, or else be much faster
+    slowdown: float = 1.0  # where it crawls: its time, over that with all the memory that it could use
+    measured_rates: Rates | None = None  # these only tell the time
 
     @property
     def machine(self) -> Machine:
@@ -83,6 +93,25 @@ class Plan:
     def fits(self) -> bool:
         return self.gpu_peak <= self.machine.gpu_bytes and self.host_peak <= self.machine.host_bytes
 
+    @property
+    def fullness(self) -> float:
+        """The largest share that the run takes of either memory."""
+        return max(self.gpu_peak / self.machine.gpu_bytes, self.host_peak / self.machine.host_bytes)
+
+    @cached_property
+    def listed_seconds(self) -> float:
+        """Those of an update at the table's rates, by which plans are compared."""
+        return sum(_seconds(self.estimator, self.chunks).values())
+
+    @property
+    def rates(self) -> Rates:
+        return self.measured_rates or self.machine.rates
+
+    def seconds_by_phase(self, lengths: Lengths | None = None) -> dict[str, float]:
+        """Those of an update whose rows have these lengths, or else the longest allowed."""
+        lengths = lengths or self.estimator.workload.full_lengths
+        return UpdateWork(self.estimator, self.chunks, lengths).seconds(self.rates)
+
     def against_measured(self) -> tuple[str, float, float]:
         """Returns a memory's name, and its planned and measured peaks in GiB before anything is saved."""
         table = self.estimate.gpu if self.machine.has_cuda else self.estimate.host
@@ -97,6 +126,8 @@ class Plan:
 
     def as_json(self) -> dict[str, Any]:
         models, checkpoint = self.estimator.disk_bytes()
+        seconds = self.seconds_by_phase()
+        specs = self.estimator.workload.models
         return {
             "fits": self.fits,
             "gpu_peak_gib": self.gpu_peak / GIB,
@@ -104,6 +135,12 @@ class Plan:
             "trainable_parameters": self.estimator.main.trainable,
             "parameters": self.estimator.main.parameters,
             "effective_batch": self.estimator.workload.items * self.machine.ranks,
+            "placement": {
+                role: {"zero_stage": spec.zero_stage, "offload": spec.offload} for role, spec in specs.items()
+            },
+            "seconds_per_update": sum(seconds.values()),
+            "seconds_by_phase": seconds,
+            "rates": asdict(self.rates),
             "advice": list(self.advice),
             "notes": self.estimator.notes,
             "chunks": asdict(self.chunks),
@@ -123,10 +160,15 @@ class ChunkChooser:
         self.machine = estimator.machine
         self.best_tokens = BEST_TOKENS_ON_CUDA if self.machine.has_cuda else BEST_TOKENS_ON_CPU
         self.best_rows = BEST_ROWS_ON_CUDA if self.machine.has_cuda else BEST_ROWS_ON_CPU
+        self.tile_tokens = TILE_TOKENS_ON_CUDA if self.machine.has_cuda else TILE_TOKENS_ON_CPU
 
     def choose(self, earlier: Chunks | None) -> Chunks:
         """A run that is resumed keeps its `earlier` chunks where they still fit."""
-        chunks = Chunks(keys_per_token=self._keys_per_token())
+        chunks = Chunks(
+            keys_per_token=self._keys_per_token(),
+            offload_inputs=bool(self.config.offload_inputs),
+            tile_tokens=self.config.tile_tokens or 0,
+        )
         chunks = self._size_training(chunks)
         chunks = self._size_scoring(chunks)
         if self.workload.rollouts:
@@ -144,8 +186,9 @@ class ChunkChooser:
         names = []
         if self.config.micro_batch_tokens is not None:
             names += ["micro_batch_tokens", "scoring_tokens"]
-        if self.config.recompute_layers is not None:
+        if self.config.recompute_layers is not None or self.config.offload_inputs:
             names.append("recompute_layers")
+        names += [name for name in ("offload_inputs", "tile_tokens") if getattr(self.config, name) is not None]
         if rollouts := self.workload.rollouts:
             names.append("draft_tokens")
             changes_gathering = rollouts.gathers_actor not in (None, earlier.gather_actor)
@@ -163,10 +206,15 @@ class ChunkChooser:
         fits_host = estimate.host[phase].total() <= USABLE * self.machine.host_bytes
         return fits_gpu and (self.machine.has_cuda or fits_host)
 
-    def _first_fitting(self, candidates: Sequence[Chunks], phase: str) -> Chunks:
-        """Each candidate must need less memory than the one before. If none fits, the last is returned."""
-        index = bisect_left(candidates, True, key=lambda chunks: self._fits(chunks, phase))
-        return candidates[min(index, len(candidates) - 1)]
+    def _first_fitting(self, sizes: Sequence[Size], sized: Callable[[Size], Chunks], phase: str) -> Chunks:
+        """Each size must need less memory than the one before. If none fits, the last is taken."""
+        if self._fits(sized(sizes[0]), phase):
+            return sized(sizes[0])
+        if not self._fits(sized(sizes[-1]), phase):
+            return sized(sizes[-1])
+        return sized(
+            sizes[bisect_left(sizes, True, 1, len(sizes) - 1, key=lambda size: self._fits(sized(size), phase))]
+        )
 
     def _token_counts(self) -> list[int]:
         """Returns the sizes to try for a pass, largest first. Each holds whole items or whole groups."""
@@ -191,8 +239,11 @@ class ChunkChooser:
         """Spreads so many layers over the trained models. The main model's go first, since they keep the most."""
         recomputed = {}
         for role in self.estimator.trained:
-            wanted = layers if self.config.recompute_layers is None else self.config.recompute_layers
-            recomputed[role] = min(self.estimator.footprints[role].layers, wanted)
+            own_layers = self.estimator.footprints[role].layers
+            wanted = self.config.recompute_layers
+            if wanted is None:
+                wanted = own_layers if self.config.offload_inputs else layers
+            recomputed[role] = min(own_layers, wanted)
             layers = max(0, layers - recomputed[role])
         return recomputed
 
@@ -203,7 +254,10 @@ class ChunkChooser:
         return 4096 if self.workload.main.zero_stage == 3 else 2048
 
     def _size_training(self, chunks: Chunks) -> Chunks:
-        """Shrinks the micro-batch while it stays efficient, then recomputes layers, then shrinks it further."""
+        """Shrinks the micro-batch while it stays efficient, then recomputes layers, then shrinks it further.
+
+        A long row that still does not fit runs in tiles, and last has its layers' inputs offloaded.
+        """
         counts = self._token_counts()
         least_efficient = self._least_efficient_tokens()
         large = [tokens for tokens in counts if tokens >= least_efficient] or counts[:1]
@@ -213,32 +267,46 @@ class ChunkChooser:
         sizes = [(tokens, 0) for tokens in large]
         sizes += [(large[-1], layers) for layers in range(1, all_layers + 1)]
         sizes += [(tokens, all_layers) for tokens in small]
-        candidates = [
-            replace(chunks, micro_batch_tokens=tokens, recompute_layers=self._recomputed_by_role(layers))
-            for tokens, layers in sizes
-        ]
-        return self._first_fitting(candidates, TRAINING)
+
+        def sized(size: tuple[int, int]) -> Chunks:
+            tokens, layers = size
+            return replace(chunks, micro_batch_tokens=tokens, recompute_layers=self._recomputed_by_role(layers))
+
+        chunks = self._tiled_if_needed(self._first_fitting(sizes, sized, TRAINING), TRAINING)
+        may_offload = self.config.offload_inputs is None and self.machine.has_cuda and self._has_long_rows
+        return replace(chunks, offload_inputs=True) if may_offload and not self._fits(chunks, TRAINING) else chunks
+
+    @property
+    def _has_long_rows(self) -> bool:
+        return self.workload.item_tokens > self.tile_tokens
+
+    def _tiled_if_needed(self, chunks: Chunks, phase: str) -> Chunks:
+        may_tile = self.config.tile_tokens is None and self._has_long_rows
+        return replace(chunks, tile_tokens=self.tile_tokens) if may_tile and not self._fits(chunks, phase) else chunks
 
     def _size_scoring(self, chunks: Chunks) -> Chunks:
-        candidates = [replace(chunks, scoring_tokens=tokens) for tokens in self._token_counts()]
-        return self._first_fitting(candidates, SCORING)
+        sized = self._first_fitting(
+            self._token_counts(), lambda tokens: replace(chunks, scoring_tokens=tokens), SCORING
+        )
+        return self._tiled_if_needed(sized, SCORING)
 
     def _size_rollout(self, chunks: Chunks, rollouts: RolloutLoad) -> Chunks:
         """Gives each way to decode as many slots as fit, and takes the fastest. If none fits, it takes the leanest."""
         most_slots = min(rollouts.rows, rollouts.most_slots or self.best_rows)
-        chunks = replace(chunks, draft_tokens=rollouts.draft_tokens)
+        sizes = self._slots_and_pages(most_slots, rollouts)
         ways = []
-        for unsized in self._ways_to_decode(chunks, rollouts):
-            way = self._first_fitting(self._slots_and_pages(unsized, most_slots, rollouts), ROLLOUT)
-            if not way.on_shards or self._saves_traffic(way):
-                ways.append(way)
+        for unsized in self._ways_to_decode(replace(chunks, draft_tokens=rollouts.draft_tokens), rollouts):
+            way = self._first_fitting(sizes, partial(self._with_cache, unsized), ROLLOUT)
+            ways.append(way)
+            if way == self._with_cache(unsized, sizes[0]) and way.gather_actor and self._fits(way, ROLLOUT):
+                break  # The ways after it save memory, of which it has enough.
         fitting = [
-            (self._slowness(way, rollouts) * LEANER_SLOWNESS**index, index)
+            (_seconds(self.estimator, way)[ROLLOUT] * LEANER_SLOWNESS**index, index)
             for index, way in enumerate(ways)
             if self._fits(way, ROLLOUT)
         ]
         if not fitting:
-            return ways[-1]
+            return min(reversed(ways), key=lambda way: self.estimator.estimate(way).gpu[ROLLOUT].total())
         _, fastest = min(fitting)
         return ways[fastest]
 
@@ -271,8 +339,9 @@ class ChunkChooser:
                 for tokens in (prefill_tokens, prefill_tokens // 4, 1):
                     yield replace(ungathered, prefill_tokens=tokens, on_shards=on_shards)
 
-    def _slots_and_pages(self, way: Chunks, most_slots: int, rollouts: RolloutLoad) -> list[Chunks]:
-        """Returns the sizes of the cache to try, largest first.
+    @staticmethod
+    def _slots_and_pages(most_slots: int, rollouts: RolloutLoad) -> list[tuple[int, float]]:
+        """Returns the sizes of the cache to try, largest first: its slots, and the share of an answer that each gets.
 
         Few rows come near the longest answer allowed, and the scheduler admits rows by the pages that are free. So
         pages go before slots, down to a short answer for each.
@@ -280,32 +349,12 @@ class ChunkChooser:
         least_share = min(0.5, LEAST_ANSWER_TOKENS_A_SLOT / rollouts.answer_tokens)
         shares = takewhile(lambda share: share > least_share, (SHARE_STEP**steps for steps in count()))
         sizes = [(most_slots, answer_share) for answer_share in shares]
-        sizes += [(slots, least_share) for slots in range(most_slots, 0, -1)]
-        candidates = []
-        for slots, answer_share in sizes:
-            cache_tokens = self.estimator.cache_tokens(slots, way.prefill_tokens, answer_share)
-            candidates.append(replace(way, rollout_rows=slots, cache_tokens=cache_tokens))
-        return candidates
+        return sizes + [(slots, least_share) for slots in range(most_slots, 0, -1)]
 
-    def _slowness(self, way: Chunks, rollouts: RolloutLoad) -> float:
-        """Guesses the time of a rollout of the longest answers, where fused decoding of all rows at once takes 1."""
-        turns_for_slots = rollouts.rows / way.rollout_rows
-        turns_for_pages = self.estimator.cache_tokens(rollouts.rows, prefill_tokens=0) / way.cache_tokens
-        turns = max(turns_for_slots, turns_for_pages)
-        if not way.gather_actor:
-            return turns * (SHARDS_SLOWNESS if way.on_shards else GATHERING_SLOWNESS)
-        if self.estimator.main.adapted and not way.fuse_bytes:
-            return turns * UNFUSED_SLOWNESS
-        return turns
-
-    def _saves_traffic(self, way: Chunks) -> bool:
-        """Whether decoding on shards beats gathering each layer. Very many rows outweigh the weights."""
-        on_shards = self.estimator.step_bytes(way)
-        gathering = self.estimator.step_bytes(replace(way, on_shards=False))
-        if not gathering:
-            # A single rank receives nothing. With offload, only ZeRO-3 fetches layers ahead.
-            return not self.workload.main.offload
-        return on_shards < gathering
+    def _with_cache(self, way: Chunks, size: tuple[int, float]) -> Chunks:
+        slots, answer_share = size
+        cache_tokens = self.estimator.cache_tokens(slots, way.prefill_tokens, answer_share)
+        return replace(way, rollout_rows=slots, cache_tokens=cache_tokens)
 
 
 def _needs_fp32_sums(estimator: Estimator, chunks: Chunks) -> bool:

@@ -3,11 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from dschat.utils.model.spec import ModelSpec
 from dschat.utils.prefixes import is_worth_sharing
 from dschat.utils.rollout.scheduler import PAGE_TOKENS, pages_for
+
+
+class Lengths(NamedTuple):
+    """The tokens of a usual sequence. The sequences of a pair or a group share their `prompt`."""
+
+    prompt: float
+    answer: float
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,7 @@ class RolloutLoad:
     prompt_tokens: int
     answer_tokens: int
     rows: int  # the rows of one rank, over all the rounds that decode together
+    rows_per_update: float  # the rows that it samples for an update, on average
     most_slots: int | None  # the limit on slots, if the user has set one
     group_size: int = 1  # the number of answers to a prompt
     gathers_actor: bool | None = None  # whether a sharded actor is gathered to decode, if the user has chosen
@@ -43,7 +51,7 @@ class RolloutLoad:
 
 @dataclass(frozen=True)
 class Workload:
-    """A run's models and the size of its updates, from which the plan estimates its memory."""
+    """A run's models and the size of its updates, from which the plan estimates its memory and time."""
 
     models: dict[str, ModelSpec]  # by role; the first is the one that the run is for
     outputs: dict[str, str]  # by role, the folder below --output_dir
@@ -66,6 +74,12 @@ class Workload:
     @property
     def update_tokens(self) -> int:
         return self.items * self.item_tokens
+
+    @property
+    def full_lengths(self) -> Lengths:
+        if self.rollouts:
+            return Lengths(self.rollouts.prompt_tokens, self.rollouts.answer_tokens)
+        return Lengths(0, self.sequence_tokens)
 
     @property
     def group_size(self) -> int:

@@ -26,8 +26,9 @@ from dschat.utils.rl.schedule import Schedule
 from dschat.utils.rl.state import LearningState
 from dschat.utils.rl.tools.toolbox import Toolbox
 from dschat.utils.runtime import output_folder
+from dschat.utils.runtime.pace import Pace
 from dschat.utils.runtime.records import append_lines, as_json, replace_text, write_settings
-from dschat.utils.runtime.sizing import size_run
+from dschat.utils.runtime.sizing import place_run, size_run
 
 ANSWERS = "answers.jsonl"
 FILES = (ANSWERS, "eval.json", "eval.yaml", EVAL_STATE)
@@ -44,8 +45,9 @@ class EvalRun:
         self._functions = RewardFunctions.of(config)
         inputs = EvalInputs(config, toolbox=Toolbox.of(config))
         data = inputs.data(config, trains=False)
+        place_run(config, inputs.workload)
         workload = inputs.workload(config)
-        chunks = size_run(config, workload, inputs.workload).chunks
+        chunks = size_run(config, inputs.workload).chunks
         prompts = data.held_out(config.max_prompt_seq_len)
         show_reward_format(inputs, prompts)
         trained_on = inputs.actor.record.get("trained_on_all_of", ())
@@ -64,6 +66,7 @@ class EvalRun:
     @staticmethod
     @contextmanager
     def started(config: RLConfig) -> Iterator["EvalRun"]:
+        ranks.require_on_node(config.gpus, "gpus" in config.given)
         log.start_afresh()
         zero.join_job(config.stall_timeout)
         with watchdog.watching(config.stall_timeout), ExitStack() as stack:
@@ -113,6 +116,7 @@ class EvalRun:
         outcomes = self._outcomes
         count = self._evaluation.count
         done = len(outcomes) // config.eval_samples
+        pace = Pace(done, count)
         with tqdm(total=count, initial=done, unit="prompt", disable=ranks.rank() > 0 or None) as bar, self._advising():
             for samples in self._evaluation.rounds(models, score, first_row=done):
                 is_first = not outcomes
@@ -122,6 +126,8 @@ class EvalRun:
                 if ranks.rank() == 0:
                     self._write_round(answer_rows(samples), is_first)
                 bar.update(len(samples) // config.eval_samples)
+                done = len(outcomes) // config.eval_samples
+                log.say(f"Answered {done:,} of {count:,} prompts{pace.time_left(done)}")
 
         found = self._evaluation.report(outcomes)
         cut = sum(outcome.ending == "length" for outcome in outcomes)

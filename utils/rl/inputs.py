@@ -30,11 +30,13 @@ from dschat.utils.model.files.tokenizer import (
 )
 from dschat.utils.model.reward_reader import RewardReader
 from dschat.utils.model.spec import ModelSpec, require_four_bit
+from dschat.utils.plan.machine import Machine
 from dschat.utils.plan.workload import RolloutLoad, Workload
 from dschat.utils.rl.schedule import Schedule
 from dschat.utils.rl.tools.toolbox import Toolbox
 from dschat.utils.rollout.sampling import FindStop, tokens_through_stop
-from dschat.utils.runtime.lengths import limits_to_try, settle_first_that_fits
+from dschat.utils.runtime.lengths import assumed_lengths, limits_to_try, settle_first_that_fits
+from dschat.utils.runtime.outlook import Outlook, usual_lengths
 
 OBSERVATION_TOKENS = 1024  # of room in a prompt, for what an environment's reset adds
 EVAL_ANSWERS_AT_ONCE = 1024  # for each rank, in an evaluation
@@ -48,7 +50,7 @@ class Inputs:
         self.toolbox = toolbox
         self.notes: tuple[str, ...] = ()  # what a plan has had to assume
         self.positions = sys.maxsize  # the fewest of any model that reads the actor's tokens
-        self.actor = _source(config, "actor_model_name_or_path")
+        self.actor = _source(config, "actor_model_name_or_path").scale_rope(config.rope_scaling)
         self._check_length(ModelSpec("actor", self.actor, "language"), config)
         if tokenizer is None:
             tokenizer = find_unless_planning(self.actor, config.tokenizer_name_or_path)
@@ -70,11 +72,6 @@ class Inputs:
         self.reads_actor_tokens = False  # whether the reward model does, and so can be the start of a critic
         if config.critic_model_name_or_path:
             self._read_reward_model(config)
-        if config.is_planning and config.is_open("max_prompt_seq_len"):
-            self.notes += (
-                f"This assumes --max_prompt_seq_len {config.max_prompt_seq_len}. Without that flag, a run takes it "
-                "from its data.",
-            )
 
     def _choose_format(self, saved: Format, config: RLConfig) -> Format:
         tools = self.toolbox.schemas if self.toolbox else None
@@ -173,7 +170,7 @@ class Inputs:
             encoder, keeps_conversation=self.reward_format.differs_from(self.format, self.reads_actor_tokens)
         )
 
-    def data(self, config: RLConfig, trains: bool = True) -> Data:
+    def data(self, config: RLConfig, trains: bool = True, machine: Machine | None = None) -> Data:
         """Reads the data, and settles the lengths that are open, from the prompts, the positions and the plan."""
         data = Data(config, self.encoder(config), self.format, trains=trains)
         is_prompt_open = config.is_open("max_prompt_seq_len")
@@ -192,8 +189,14 @@ class Inputs:
             for answer in answers
             for prompt in prompts
         ]
-        settle_first_that_fits(config, self.workload, choices)
+        settle_first_that_fits(config, self.workload, choices, machine)
         return data
+
+    def outlook(self, config: RLConfig, machine: Machine) -> Outlook:
+        """Reads the data for a plan, as a run on that machine would."""
+        prompts, _ = self.data(config, machine=machine).rows(config.max_prompt_seq_len)
+        updates = Schedule(config, len(prompts), machine.ranks).updates
+        return Outlook(updates, usual_lengths(prompts, config.max_answer_seq_len))
 
     def workload(self, config: RLConfig) -> Workload:
         """What the plan needs to know. The plan also asks with other flags than the run's."""
@@ -228,10 +231,10 @@ class Inputs:
             outputs,
             items=items,
             sequence_tokens=config.sequence_tokens,
-            rollouts=_rollout_load(config, rows, config.samples_per_prompt),
+            rollouts=_rollout_load(config, rows, items / config.ppo_epochs, config.samples_per_prompt),
             has_ema=config.enable_ema,
             has_text=bool(config.unsupervised_dataset_name),
-            notes=self.notes,
+            notes=self.notes + assumed_lengths(config, "max_prompt_seq_len", "max_answer_seq_len"),
         )
 
     def _judges(self, config: RLConfig) -> dict[str, ModelSpec]:
@@ -268,8 +271,8 @@ class EvalInputs(Inputs):
             outputs={},
             items=rows,
             sequence_tokens=config.sequence_tokens,
-            rollouts=_rollout_load(config, rows, config.eval_samples),
-            notes=self.notes,
+            rollouts=_rollout_load(config, rows, rows, config.eval_samples),
+            notes=self.notes + assumed_lengths(config, "max_prompt_seq_len", "max_answer_seq_len"),
         )
 
     @staticmethod
@@ -287,11 +290,12 @@ def _frozen_stage(stage: int) -> int:
     return 3 if stage == 3 else 0
 
 
-def _rollout_load(config: RLConfig, rows: int, group_size: int) -> RolloutLoad:
+def _rollout_load(config: RLConfig, rows: int, rows_per_update: float, group_size: int) -> RolloutLoad:
     return RolloutLoad(
         prompt_tokens=config.max_prompt_seq_len,
         answer_tokens=config.max_answer_seq_len,
         rows=rows,
+        rows_per_update=rows_per_update,
         most_slots=config.rollout_batch_size,
         group_size=group_size,
         gathers_actor=None if config.gather_actor == "auto" else config.gather_actor == "yes",

@@ -34,6 +34,7 @@ from dschat.utils.rl.samples import Experience, answer_lengths
 from dschat.utils.rl.schedule import Schedule
 from dschat.utils.rl.state import LearningState
 from dschat.utils.rl.tools.toolbox import Toolbox
+from dschat.utils.runtime.outlook import usual_lengths
 from dschat.utils.runtime.run import Progress, Run
 
 
@@ -56,12 +57,12 @@ class RLRun:
         if inputs.tool_turns:
             run.show_tools(inputs.format.tools, tokens=inputs.tool_turns.prompt_tokens)
         data = inputs.data(config)
-        chunks = run.make_plan(inputs.workload(config), inputs.workload)
+        chunks = run.make_plan(inputs.workload)
         self._prompts = Prompts(run, config, inputs, data)
         self.schedule = Schedule(config, len(self._prompts), ranks.count())
         self.carry_over = CarryOver(config, self._prompts, self.schedule)
         self.state = LearningState(config)
-        run.set_length(self.schedule.updates)
+        run.set_length(self.schedule.updates, usual_lengths(self._prompts.train, config.max_answer_seq_len))
         self.schedule.warn_of_odd_sizes()
         self.loader = ModelLoader(config, inputs, chunks, self.schedule.updates)
         self._clock = Stopwatch()

@@ -1,123 +1,118 @@
-"""Finds changes of flags that make a run fit. Each change is planned before it is offered."""
+"""Finds changes of flags that make a run fit, or keep it from crawling. Each is planned before it is offered."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from dschat.utils.errors import UserError
 from dschat.utils.flags.shared import RunConfig
-from dschat.utils.plan.machine import GIB, Machine
-from dschat.utils.plan.planner import make_plan
+from dschat.utils.plan.describing import duration
+from dschat.utils.plan.machine import GIB
+from dschat.utils.plan.planner import Plan
 from dschat.utils.plan.workload import Describe, Workload
+from dschat.utils.runtime.placement import PlacementSearch, as_flags, placement_flags
 
 Change = dict[str, Any]  # new values by flag; None leaves the flag out
 MOST_ADVICE = 3
 LORA_RANK = 64
-OFFLOAD_FLAGS = {
-    "reference": "offload_reference_model",
-    "teacher": "offload_reference_model",
-    "reward": "offload_reward_model",
-}
 # These values hand a size back to the plan.
 LEFT_TO_THE_PLAN = {
     "micro_batch_tokens": None,
     "recompute_layers": None,
+    "offload_inputs": None,
+    "tile_tokens": None,
     "rollout_batch_size": None,
     "gather_actor": "auto",
 }
 LENGTH_FLAGS = ("max_seq_len", "max_prompt_seq_len", "max_answer_seq_len")
+# A run crawls if its updates take this long, and so many times as long as they would with unlimited memory.
+CRAWLING_SECONDS = 10
+CRAWLING_SLOWDOWN = 2
+WORTHWHILE_SPEED_UP = 1.5
 
 
-def _placements(config: RunConfig, workload: Workload) -> list[Change]:
-    """Returns the changes that only move or shard memory, the cheapest in speed first."""
-    stage_flags = [f"{spec.tuning.prefix}zero_stage" for spec in workload.models.values() if spec.tuning]
-    if not stage_flags:
-        stage_flags = [f"{workload.main.role}_zero_stage"]
-
-    def stage(least: int) -> Change:
-        return {name: max(least, getattr(config, name)) for name in stage_flags}
-
-    offload_frozen: Change = {OFFLOAD_FLAGS[role]: True for role in workload.models if role in OFFLOAD_FLAGS}
-    offload_trained: Change = {"offload": True}
-    offload_nothing: Change = dict.fromkeys(("offload", *offload_frozen), False)
-    return [
-        {name: value for name, value in LEFT_TO_THE_PLAN.items() if hasattr(config, name)},
-        {"grad_accum_dtype": None},
-        {"save_format": "safetensors"},
-        {"dtype": "auto"},
-        stage(1),
-        stage(2),
-        stage(3),
-        offload_nothing,
-        offload_nothing | stage(3),
-        offload_frozen,
-        offload_frozen | stage(3),
-        stage(2) | offload_trained,
-        stage(2) | offload_frozen | offload_trained,
-        stage(3) | offload_frozen | offload_trained,
-    ]
+def _differing(config: RunConfig, change: Change) -> Change:
+    return {name: value for name, value in change.items() if getattr(config, name, value) != value}
 
 
 def _compromises(config: RunConfig, workload: Workload) -> list[Change]:
-    """Returns the changes to what is learned, the mildest first. The very first changes nothing."""
+    """Returns the changes to what is learned, the mildest first."""
     half_lengths = {name: max(2, getattr(config, name) // 2) for name in LENGTH_FLAGS if hasattr(config, name)}
     four_bit: Change = {"load_in_4bit": True}
     tunings = [spec.tuning for spec in workload.models.values() if spec.tuning]
-    if not tunings:
-        return [{}, half_lengths, four_bit]
     lora_ranks = [(f"{tuning.prefix}lora_dim", tuning.lora_dim or LORA_RANK) for tuning in tunings]
-    lora_on_main: Change = dict(lora_ranks[:1])
-    only_lora: Change = dict(lora_ranks) | {"only_optimize_lora": True}
-    return [{}, lora_on_main, only_lora, half_lengths, only_lora | four_bit]
+    only_lora: Change = dict(lora_ranks) | ({"only_optimize_lora": True} if tunings else {})
+    compromises: list[Change] = []
+    for wanted in (dict(lora_ranks[:1]), only_lora, half_lengths, only_lora | four_bit):
+        change = _differing(config, wanted)
+        if change and change not in compromises:
+            compromises.append(change)
+    return compromises
 
 
-def _candidates(config: RunConfig, workload: Workload) -> Iterator[tuple[int, Change]]:
-    """Yields each level of compromise with each placement, as the flags that differ from the run's."""
-    for level, compromise in enumerate(_compromises(config, workload)):
-        for placement in [{}, *_placements(config, workload)]:
-            wanted = compromise | placement
-            change = {name: value for name, value in wanted.items() if getattr(config, name) != value}
-            if change:
-                yield level, change
+def _with_open_placement(config: RunConfig, workload: Workload) -> RunConfig:
+    plainest = {name: values[0] for name, values in placement_flags(workload).items()}
+    return replace(config, **plainest, derived=config.derived.union(plainest))  # type: ignore[arg-type]
 
 
-def _as_flags(change: Change) -> str:
-    """Says a change as the user would make it on the command line."""
-    added = []
-    negated = []
-    dropped = []
-    for name, value in change.items():
-        if value is None:
-            dropped.append(f"--{name}")
-        elif value is False:
-            negated.append(f"--no_{name}")
-        elif value is True:
-            added.append(f"--{name}")
-        elif value:
-            added.append(f"--{name} {value}")
-    clauses = []
-    if added or negated:
-        clauses.append(" ".join(added + negated))
-    if dropped:
-        clauses.append("leave out " + " ".join(dropped))
-    return ", and ".join(clauses)
+def _planned_with(config: RunConfig, describe: Describe, plan: Plan, change: Change) -> Iterator[tuple[Change, Plan]]:
+    """Yields that change with each remedy that leaves the learning as it is, where the run then fits."""
+    workload = plan.estimator.workload
+    remedies: list[Change] = [{"grad_accum_dtype": None}, {"save_format": "safetensors"}, {"dtype": "auto"}]
+    remedies = [_differing(config, remedy) for remedy in [LEFT_TO_THE_PLAN, *remedies]]
+    has_given_placement = not all(map(config.is_open, placement_flags(workload)))
+    for opens_placement in (False, True) if has_given_placement else (False,):
+        for remedy in [{}, *filter(None, remedies)]:
+            try:
+                changed = replace(config, **change, **remedy)
+                if opens_placement:
+                    changed = _with_open_placement(changed, workload)
+                search = PlacementSearch(changed, describe, plan.machine)
+                if not search.any_fits():
+                    continue
+            except UserError:
+                continue
+            placement, changed_plan = search.best()
+            plainest = {name: getattr(changed, name) for name in placement_flags(workload)}
+            overruled = {name: value for name, value in (plainest | placement).items() if not config.is_open(name)}
+            yield change | remedy | _differing(config, overruled), changed_plan
 
 
-def advise(config: RunConfig, describe: Describe, machine: Machine) -> tuple[str, ...]:
-    """Describes the first change that fits at each level of compromise."""
-    advice: dict[int, str] = {}
-    tried: list[Change] = []
-    for level, change in _candidates(config, describe(config)):
-        if level in advice or change in tried or len(advice) == MOST_ADVICE:
-            continue
-        tried.append(change)
-        try:
-            changed = replace(config, **change)
-            plan = make_plan(changed.compute, describe(changed), machine)
-        except UserError:
-            continue
-        if plan.fits:
-            learning = "changes" if level else "does not change"
-            needs = f"{plan.gpu_peak / GIB:.1f} GiB per GPU, {plan.host_peak / GIB:.1f} GiB of host RAM"
-            advice[level] = f"{_as_flags(change)} ({needs}; {learning} what is learned)"
-    return tuple(advice.values())
+def _advice(config: RunConfig, describe: Describe, plan: Plan, is_good: Callable[[Plan], bool]) -> tuple[str, ...]:
+    """Describes the first good change at each level of compromise."""
+    advice: list[str] = []
+    for compromise in [{}, *_compromises(config, plan.estimator.workload)]:
+        for change, changed in _planned_with(config, describe, plan, compromise):
+            if change and is_good(changed):
+                seconds = sum(replace(changed, measured_rates=plan.measured_rates).seconds_by_phase().values())
+                needs = f"{changed.gpu_peak / GIB:.1f} GiB per GPU, {changed.host_peak / GIB:.1f} GiB of host RAM"
+                learning = "changes" if compromise else "does not change"
+                advice.append(
+                    f"{as_flags(change)} ({needs}, {duration(seconds)} an update; {learning} what is learned)"
+                )
+                break
+        if len(advice) == MOST_ADVICE:
+            break
+    return tuple(advice)
+
+
+def _slowdown(config: RunConfig, describe: Describe, plan: Plan) -> float:
+    """The plan's time, over that on a machine with unlimited memory."""
+    unlimited = replace(plan.machine, gpu_bytes=math.inf, host_bytes=math.inf)
+    free = replace(config, **_differing(config, LEFT_TO_THE_PLAN))
+    free = _with_open_placement(free, plan.estimator.workload)
+    _, ideal = PlacementSearch(free, describe, unlimited).best()
+    return plan.listed_seconds / ideal.listed_seconds
+
+
+def with_advice(config: RunConfig, describe: Describe, plan: Plan) -> Plan:
+    """Adds the changes that would make the run fit, or much faster if it crawls."""
+    if not plan.fits:
+        return plan if config.skip_memory_check else replace(plan, advice=_advice(config, describe, plan, bool))
+    slowdown = _slowdown(config, describe, plan) if plan.listed_seconds > CRAWLING_SECONDS else 1
+    if slowdown < CRAWLING_SLOWDOWN:
+        return plan
+    most_seconds = plan.listed_seconds / WORTHWHILE_SPEED_UP
+    advice = _advice(config, describe, plan, lambda changed: changed.listed_seconds < most_seconds)
+    return replace(plan, slowdown=slowdown, advice=advice)

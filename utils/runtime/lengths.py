@@ -9,9 +9,9 @@ import numpy as np
 from dschat.utils import log
 from dschat.utils.data.rows import MOST_DROPPED
 from dschat.utils.flags.shared import RunConfig
-from dschat.utils.plan.machine import detect
-from dschat.utils.plan.planner import make_plan
+from dschat.utils.plan.machine import Machine, detect
 from dschat.utils.plan.workload import Describe
+from dschat.utils.runtime.placement import PlacementSearch
 
 SHARES_DROPPED = (0, MOST_DROPPED / 5, MOST_DROPPED)  # the share of the rows that each limit leaves out
 
@@ -32,18 +32,28 @@ def limits_to_try(lengths: np.ndarray, positions: int) -> list[int]:
     return list(dict.fromkeys(limits))
 
 
-def settle_first_that_fits(config: RunConfig, describe: Describe, choices: Iterable[dict[str, Any]]) -> None:
-    """Sets the first choice of flags with which the run fits.
+def settle_first_that_fits(
+    config: RunConfig, describe: Describe, choices: Iterable[dict[str, Any]], machine: Machine | None
+) -> None:
+    """Sets the first choice of flags with which the run fits on that machine, or else on this one.
 
     If none fits, it sets the last, which the plan then refuses with its advice.
     """
-    machine = detect(config.compute)
+    machine = machine or detect(config.compute)
     choices = list(choices)
     for number, choice in enumerate(choices, 1):
         tried = replace(config, **choice)
         needs_no_plan = number == len(choices) or config.skip_memory_check
-        if needs_no_plan or make_plan(tried.compute, describe(tried), machine).fits:
+        if needs_no_plan or PlacementSearch(tried, describe, machine).any_fits():
             config.settle(**choice)
             flags = " ".join(f"--{name} {value}" for name, value in choice.items())
             log.say(f"From the data and the plan: {flags}.")
             return
+
+
+def assumed_lengths(config: RunConfig, *names: str) -> tuple[str, ...]:
+    """The note of a plan that has had no data to take these flags from."""
+    flags = " ".join(f"--{name} {getattr(config, name)}" for name in names if config.is_open(name))
+    if not (config.is_planning and flags):
+        return ()
+    return (f"This assumes {flags}. A run takes the lengths that are not given from its data.",)

@@ -137,6 +137,7 @@ def _workload(spec: ModelSpec, config: TrainerConfig) -> Workload:
         prompt_tokens,
         answer_tokens,
         rows=config.sequences_per_rank,
+        rows_per_update=config.sequences_per_rank,
         most_slots=None,
         group_size=config.samples_per_prompt,
     )

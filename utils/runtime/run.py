@@ -5,7 +5,7 @@ import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -32,13 +32,15 @@ from dschat.utils.model.files.tokenizer import Tokenizer
 from dschat.utils.model.spec import ModelSpec
 from dschat.utils.packages import require
 from dschat.utils.plan import machine
-from dschat.utils.plan.workload import Describe, Workload
+from dschat.utils.plan.describing import run_time
+from dschat.utils.plan.workload import Describe, Lengths, Workload
 from dschat.utils.runtime import checkpoints, output_folder
 from dschat.utils.runtime.best import Best
 from dschat.utils.runtime.identity import TOOLS, Identity
+from dschat.utils.runtime.pace import Pace
 from dschat.utils.runtime.records import Records
 from dschat.utils.runtime.saver import Saver
-from dschat.utils.runtime.sizing import size_run
+from dschat.utils.runtime.sizing import place_run, size_run
 from dschat.utils.runtime.soundness import Soundness, Verdict
 
 
@@ -96,21 +98,24 @@ class Run:
         if tokens != tokens_before and "max_prompt_seq_len" not in config.given:
             config.settle(max_prompt_seq_len=earlier["flags"]["max_prompt_seq_len"] + tokens - tokens_before)
 
-    def make_plan(self, workload: Workload, describe: Describe) -> Chunks:
-        """Refuses a run that cannot fit or resume, and sizes the chunks of one that can."""
-        self.workload = workload
-        sources = {spec.source.flag: spec.source for spec in workload.models.values()}
+    def make_plan(self, describe: Describe) -> Chunks:
+        """Refuses a run that cannot fit or resume. One that can gets its placement, `workload` and chunks."""
+        sources = {spec.source.flag: spec.source for spec in describe(self.config).models.values()}
         file, earlier = self._earlier_run()
         if earlier:
-            self._keep_trained_experts(earlier)
             self._keep_types(earlier, sources)
+            if any(has_experts(source.config) for source in sources.values()):
+                self.config.settle(train_experts=migrations.stored_flags(earlier)["train_experts"])
+        else:
+            place_run(self.config, describe)
+        self.workload = workload = describe(self.config)
         flags = self.config.values() | {flag.lstrip("-"): source.name for flag, source in sources.items()}
         self._identity = Identity(self.config, flags, file, earlier)
         if self._tools:
             self._identity.add_tools(*self._tools)
         self._identity.add_flags(list(workload.models), self._dtype_of(workload.main))
         keeps_chunks = self.checkpoint and not self._identity.has_other_sizes
-        self.plan = size_run(self.config, workload, describe, Chunks(**earlier["chunks"]) if keeps_chunks else None)
+        self.plan = size_run(self.config, describe, Chunks(**earlier["chunks"]) if keeps_chunks else None)
         self.records.summary["plan"] = self.plan.as_json()
         self._read_sources(sources if ranks.rank() == 0 else {})
         if earlier:
@@ -129,16 +134,6 @@ class Run:
         if self._finished:
             return self.folder / output_folder.FINISHED, self._finished
         return None, {}
-
-    def _keep_trained_experts(self, earlier: Mapping[str, Any]) -> None:
-        models = self.workload.models
-        if not any(has_experts(spec.source.config) for spec in models.values()):
-            return
-        trains_experts = migrations.stored_flags(earlier)["train_experts"]
-        self.config.settle(train_experts=trains_experts)  # recipes make their specs from it again
-        for role, spec in models.items():
-            if spec.tuning:
-                models[role] = replace(spec, tuning=replace(spec.tuning, trains_experts=trains_experts))
 
     def _keep_types(self, earlier: Mapping[str, Any], sources: Mapping[str, ModelSource]) -> None:
         """The choice between the two 16-bit types is not made again."""
@@ -163,9 +158,10 @@ class Run:
         """Refuses to resume on other data."""
         self._identity.add_data(name, digest, is_composed, origin)
 
-    def set_length(self, updates: int) -> None:
+    def set_length(self, updates: int, lengths: Lengths) -> None:
         """A run that has finished with so many updates or more is skipped here."""
-        log.say(f"The run has {updates} updates.")
+        log.say(f"The run has {updates} updates. {run_time(self.plan, updates, lengths)}")
+        self.records.summary["planned_seconds_by_phase"] = self.plan.seconds_by_phase(lengths)
         self.total_updates = updates
         self.records.summary["updates"] = updates
         if self.config.is_open("num_warmup_steps"):
@@ -211,6 +207,7 @@ class Run:
         self._mark_boundary()
         self._until_the_end.enter_context(rescue.saving_with(self._saver.rescue))
         self._stage = "updating"
+        self._pace = Pace(self.step, self.total_updates)
         if unrecorded:  # the checkpoint's update still lacks its evaluation
             self._begin_update()
             self._evaluate_and_log(**unrecorded)
@@ -323,7 +320,8 @@ class Run:
         shown = [name for name in self.config.headline if metrics.get(name) is not None]
         figures = "".join(f"{name} {metrics[name]:<8.4g} " for name in shown)
         width = len(str(self.total_updates))
-        log.say_to_people(f"Update {self.step:>{width}}/{self.total_updates}  {figures}{seconds:.1f} s")
+        time_left = self._pace.time_left(self.step)
+        log.say(f"Update {self.step:>{width}}/{self.total_updates}  {figures}{seconds:.1f} s{time_left}")
 
     def _compare_with_plan(self, aloud: bool) -> None:
         where, planned, measured = self.plan.against_measured()
@@ -396,6 +394,7 @@ class Run:
 @contextmanager
 def started(config: RunConfig) -> Iterator[Run]:
     """Joins the other ranks, and gives the `Run`. If its body fails, the last finished update is saved."""
+    ranks.require_on_node(config.gpus, "gpus" in config.given)
     stop = StopRequest(config.max_runtime)
     log.start_afresh()
     if config.enable_wandb:

@@ -1,30 +1,36 @@
 """Planning a run from its flags, and refusing one that does not fit."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 from dschat.utils import log
 from dschat.utils.chunks import Chunks
 from dschat.utils.errors import DoesNotFit
 from dschat.utils.flags.shared import RunConfig
-from dschat.utils.plan.describing import describe_plan, verdict
-from dschat.utils.plan.machine import GIB, Machine, detect
+from dschat.utils.plan.describing import crawling, describe_plan, verdict
+from dschat.utils.plan.machine import GIB, detect
+from dschat.utils.plan.measuring import with_measured_rates
 from dschat.utils.plan.planner import Plan, make_plan
-from dschat.utils.plan.workload import Describe, Workload
-from dschat.utils.runtime.advice import advise
+from dschat.utils.plan.workload import Describe
+from dschat.utils.runtime.advice import with_advice
+from dschat.utils.runtime.placement import place
 
 
-def advised_plan(
-    config: RunConfig, workload: Workload, describe: Describe, machine: Machine, earlier: Chunks | None = None
-) -> Plan:
-    plan = make_plan(config.compute, workload, machine, earlier)
-    return plan if plan.fits or config.skip_memory_check else replace(plan, advice=advise(config, describe, machine))
+def place_run(config: RunConfig, describe: Describe) -> None:
+    """Sets the stages and offloads that are open, and says why."""
+    reason = place(config, describe, detect(config.compute))
+    if reason:
+        log.say(reason)
 
 
-def size_run(config: RunConfig, workload: Workload, describe: Describe, earlier: Chunks | None = None) -> Plan:
-    plan = advised_plan(config, workload, describe, detect(config.compute), earlier)
+def size_run(config: RunConfig, describe: Describe, earlier: Chunks | None = None) -> Plan:
+    """Logs the plan. It raises `DoesNotFit` unless the run fits, or is to start all the same."""
+    machine = detect(config.compute)
+    plan = make_plan(config.compute, describe(config), machine, earlier)
+    plan = with_advice(config, describe, with_measured_rates(plan))
     log.say(describe_plan(plan))
+    if plan.slowdown > 1:
+        log.warn(crawling(plan))
     if not plan.fits and not config.skip_memory_check:
         raise DoesNotFit(f"{verdict(plan)}\n--skip_memory_check starts it all the same.")
     if not plan.fits:

@@ -33,9 +33,11 @@ from dschat.utils.model.files.tokenizer import (
     vocabulary_size,
 )
 from dschat.utils.model.spec import Head, ModelSpec
+from dschat.utils.plan.machine import Machine
 from dschat.utils.plan.workload import Workload
 from dschat.utils.runtime.building import builder_for, warn_of_idle_rates
-from dschat.utils.runtime.lengths import limits_to_try, settle_first_that_fits
+from dschat.utils.runtime.lengths import assumed_lengths, limits_to_try, settle_first_that_fits
+from dschat.utils.runtime.outlook import Outlook, usual_lengths
 from dschat.utils.runtime.run import Run
 
 EVAL_BATCHES_AT_ONCE = 16
@@ -53,7 +55,7 @@ class SupervisedInputs:
         self.with_reference = with_reference
         self.source = ModelSource(
             config.model_name_or_path, "--model_name_or_path", config.trust_remote_code, config.is_planning
-        )
+        ).scale_rope(config.rope_scaling)
         self.positions = position_limit(self.source.config) or sys.maxsize
         if config.is_open("max_seq_len"):
             config.assume(max_seq_len=min(config.max_seq_len, self.positions))
@@ -84,19 +86,41 @@ class SupervisedInputs:
         models = {"model": replace(spec, record=self.record)}
         if self.with_reference:
             models["reference"] = spec.as_reference(getattr(config, "offload_reference_model", False))
-        notes: tuple[str, ...] = ()
-        if config.is_planning and config.is_open("max_seq_len"):
-            notes = (
-                f"This assumes --max_seq_len {config.max_seq_len}. Without that flag, a run takes it from its data.",
-            )
         return Workload(
             models,
             outputs={"model": ""},
             items=config.per_device_train_batch_size * config.gradient_accumulation_steps,
             sequence_tokens=config.max_seq_len,
             sequences_per_item=self.purpose.answers,
-            notes=notes,
+            notes=assumed_lengths(config, "max_seq_len"),
         )
+
+    def data(self, whole_paths: Sequence[str], machine: Machine | None = None) -> Data:
+        """Reads the data, and settles --max_seq_len if that is open."""
+        config = self.config
+        encoder = RowEncoder(self.tokenizer, self.purpose, config.max_seq_len, config.split_special_tokens)
+        data = Data(config, encoder, self.format, whole_paths=whole_paths)
+        if config.is_open("max_seq_len"):
+            limits = limits_to_try(data.lengths(), self.positions)
+            settle_first_that_fits(config, self.workload, [{"max_seq_len": limit} for limit in limits], machine)
+        return data
+
+    def outlook(self, config: SupervisedConfig, machine: Machine) -> Outlook:
+        """Reads the data for a plan, as a run on that machine would."""
+        rows, _ = self.data(getattr(config, "sft_only_data_path", ()), machine).rows(config.max_seq_len)
+        batch_rows = _batch_rows(config, len(rows), machine.ranks)
+        return Outlook(_updates(config, len(rows), batch_rows), usual_lengths(rows))
+
+
+def _batch_rows(config: SupervisedConfig, rows: int, rank_count: int) -> int:
+    batch_rows = config.per_device_train_batch_size * config.gradient_accumulation_steps * rank_count
+    if config.max_steps or config.hold_out == "original":
+        return batch_rows
+    return min(batch_rows, rows)  # so that each epoch has an update of its own
+
+
+def _updates(config: SupervisedConfig, rows: int, batch_rows: int) -> int:
+    return config.max_steps or math.ceil(rows * config.num_train_epochs / batch_rows)
 
 
 @dataclass(frozen=True)
@@ -125,19 +149,15 @@ class SupervisedRun:
         self._start_metrics: dict[str, float] = {}
 
         run.claim_folder(inputs.workload(config))
-        encoder = RowEncoder(inputs.tokenizer, inputs.purpose, config.max_seq_len, config.split_special_tokens)
-        data = Data(config, encoder, inputs.format, whole_paths=whole_paths)
-        if config.is_open("max_seq_len"):
-            limits = limits_to_try(data.lengths(), inputs.positions)
-            settle_first_that_fits(config, inputs.workload, [{"max_seq_len": limit} for limit in limits])
-        workload = inputs.workload(config)
-        chunks = run.make_plan(workload, inputs.workload)
+        data = inputs.data(whole_paths)
+        chunks = run.make_plan(inputs.workload)
+        workload = run.workload
         self._rows, self._held_out = data.rows(config.max_seq_len)
         inputs.record["trained_on_all_of"] = data.used_whole
         inputs.record.update(inputs.format.record(self._rows.has_chats))
         run.check_data("the data in --data_path", self._rows.digest, self._rows.is_composed)
         run.best.basis = self._held_out.digest
-        self._set_length(workload.items * ranks.count())
+        self._set_length()
         self._check_held_out()
 
         builder = builder_for(config, chunks, run.total_updates)
@@ -149,15 +169,13 @@ class SupervisedRun:
         self.trainer = Trainer(model, chunks, inputs.tokenizer, inputs.ending.stop_ids, reference=reference)
         warn_of_idle_rates(self.trainer, config)
 
-    def _set_length(self, batch_rows: int) -> None:
+    def _set_length(self) -> None:
         config = self._config
         rows = len(self._rows)
-        if not config.max_steps and config.hold_out != "original":  # so that each epoch has an update of its own
-            batch_rows = min(batch_rows, rows)
-        self._batch_rows = batch_rows
+        self._batch_rows = batch_rows = _batch_rows(config, rows, ranks.count())
         self._order = RowOrder(rows, config.seed)
         self._end = sys.maxsize if config.max_steps else rows * config.num_train_epochs
-        self._run.set_length(config.max_steps or math.ceil(self._end / batch_rows))
+        self._run.set_length(_updates(config, rows, batch_rows), usual_lengths(self._rows))
         if batch_rows > rows:
             log.warn(f"One update takes {batch_rows:,} rows, and the data has only {rows:,}.")
 
