@@ -6,7 +6,7 @@ helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || 
 source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
 
 OUTPUT=${positional[0]:-./output}
-ZERO_STAGE=${positional[1]:-3}
+ZERO_STAGE=${positional[1]}
 
 FLAGS=(
   --model_name_or_path meta-llama/Llama-2-70b-hf
@@ -14,7 +14,7 @@ FLAGS=(
   --per_device_train_batch_size 8
   --lora_dim 64 --only_optimize_lora --lora_learning_rate 5e-4
   --num_train_epochs 2 --lr_scheduler_type cosine
-  --zero_stage "$ZERO_STAGE" --dropout 0
+  ${ZERO_STAGE:+--zero_stage "$ZERO_STAGE"} --dropout 0
   --output_dir "$OUTPUT"
 )
 

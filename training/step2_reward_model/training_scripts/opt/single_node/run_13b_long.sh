@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Step 2 with facebook/opt-13b, on one node. Run it from training/step2_reward_model:
 #   bash training_scripts/opt/single_node/run_13b_long.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
-# Planned peak: 71 of 79 GiB per GPU, and 26 GiB of host RAM per node (estimates).
+# Planned peak: 67 of 79 GiB per GPU, and 26 GiB of host RAM per node (estimates).
 helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
 source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
 
 OUTPUT=${positional[0]:-./output}
-ZERO_STAGE=${positional[1]:-2}
+ZERO_STAGE=${positional[1]}
 
 FLAGS=(
   --model_name_or_path facebook/opt-13b
@@ -14,7 +14,7 @@ FLAGS=(
   --per_device_train_batch_size 4
   --learning_rate 1e-5
   --num_train_epochs 1 --lr_scheduler_type cosine
-  --zero_stage "$ZERO_STAGE" --dropout 0
+  ${ZERO_STAGE:+--zero_stage "$ZERO_STAGE"} --dropout 0
   --output_dir "$OUTPUT"
 )
 

@@ -6,7 +6,7 @@ helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || 
 source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
 
 OUTPUT=${positional[0]:-./output}
-ZERO_STAGE=${positional[1]:-3}
+ZERO_STAGE=${positional[1]}
 
 FLAGS=(
   --model_name_or_path bigcode/starcoder
@@ -14,7 +14,7 @@ FLAGS=(
   --per_device_train_batch_size 4
   --learning_rate 1e-5
   --num_train_epochs 1 --lr_scheduler_type cosine
-  --zero_stage "$ZERO_STAGE" --dropout 0
+  ${ZERO_STAGE:+--zero_stage "$ZERO_STAGE"} --dropout 0
   --output_dir "$OUTPUT"
 )
 

@@ -7,8 +7,8 @@ source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit
 
 ACTOR=${positional[0]:?"give the folder of step 1 as argument 1"}
 CRITIC=${positional[1]:?"give the folder of step 2 as argument 2"}
-ACTOR_ZERO_STAGE=${positional[2]:-0}
-CRITIC_ZERO_STAGE=${positional[3]:-0}
+ACTOR_ZERO_STAGE=${positional[2]}
+CRITIC_ZERO_STAGE=${positional[3]}
 OUTPUT=${positional[4]:-./output}
 
 FLAGS=(
@@ -16,7 +16,7 @@ FLAGS=(
   --per_device_generation_batch_size 32 --per_device_training_batch_size 32
   --actor_learning_rate 2e-6 --critic_learning_rate 5e-6
   --lr_scheduler_type cosine
-  --actor_zero_stage "$ACTOR_ZERO_STAGE" --critic_zero_stage "$CRITIC_ZERO_STAGE"
+  ${ACTOR_ZERO_STAGE:+--actor_zero_stage "$ACTOR_ZERO_STAGE"} ${CRITIC_ZERO_STAGE:+--critic_zero_stage "$CRITIC_ZERO_STAGE"}
   --output_dir "$OUTPUT"
 )
 

@@ -15,7 +15,7 @@ FLAGS=(
   --actor_model_name_or_path "$MODEL" --data_path "$DATA" --reward_function "$REWARD"
   --max_prompt_seq_len 512 --max_answer_seq_len 2048
   --per_device_generation_batch_size 8 --samples_per_prompt 8
-  --actor_zero_stage 1 --actor_learning_rate 1e-6
+  --actor_learning_rate 1e-6
   --output_dir "$OUTPUT"
 )
 

@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
 # Step 3 with facebook/opt-13b and LoRA, on one node. Run it from training/step3_rlhf_finetuning:
 #   bash training_scripts/opt/single_node/run_13b_long.sh [ACTOR] [CRITIC] [ACTOR_ZERO_STAGE] [CRITIC_ZERO_STAGE] [OUTPUT] [flags for main.py]
-# Planned peak: 67 of 79 GiB per GPU, and 31 GiB of host RAM per node (estimates).
+# Planned peak: 71 of 79 GiB per GPU, and 31 GiB of host RAM per node (estimates).
 # ACTOR and CRITIC are the folders of steps 1 and 2. The defaults name their shapes, for DRY_RUN=1.
 helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
 source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
 
 ACTOR=${positional[0]:-facebook/opt-13b}
 CRITIC=${positional[1]:-facebook/opt-350m}
-ACTOR_ZERO_STAGE=${positional[2]:-1}
-CRITIC_ZERO_STAGE=${positional[3]:-1}
+ACTOR_ZERO_STAGE=${positional[2]}
+CRITIC_ZERO_STAGE=${positional[3]}
 OUTPUT=${positional[4]:-./output}
 
 FLAGS=(
@@ -19,7 +19,7 @@ FLAGS=(
   --actor_lora_dim 64 --only_optimize_lora --actor_lora_learning_rate 5e-4
   --critic_learning_rate 5e-6
   --lr_scheduler_type cosine
-  --actor_zero_stage "$ACTOR_ZERO_STAGE" --critic_zero_stage "$CRITIC_ZERO_STAGE"
+  ${ACTOR_ZERO_STAGE:+--actor_zero_stage "$ACTOR_ZERO_STAGE"} ${CRITIC_ZERO_STAGE:+--critic_zero_stage "$CRITIC_ZERO_STAGE"}
   --output_dir "$OUTPUT"
 )
 

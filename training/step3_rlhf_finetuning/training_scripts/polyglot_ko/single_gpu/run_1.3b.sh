@@ -8,8 +8,8 @@ source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit
 
 ACTOR=${positional[0]:-EleutherAI/polyglot-ko-1.3b}
 CRITIC=${positional[1]:-EleutherAI/polyglot-ko-1.3b}
-ACTOR_ZERO_STAGE=${positional[2]:-0}
-CRITIC_ZERO_STAGE=${positional[3]:-0}
+ACTOR_ZERO_STAGE=${positional[2]}
+CRITIC_ZERO_STAGE=${positional[3]}
 OUTPUT=${positional[4]:-./output}
 
 FLAGS=(
@@ -18,7 +18,7 @@ FLAGS=(
   --per_device_generation_batch_size 128 --per_device_training_batch_size 128
   --actor_learning_rate 2e-6 --critic_learning_rate 5e-6
   --lr_scheduler_type cosine
-  --actor_zero_stage "$ACTOR_ZERO_STAGE" --critic_zero_stage "$CRITIC_ZERO_STAGE"
+  ${ACTOR_ZERO_STAGE:+--actor_zero_stage "$ACTOR_ZERO_STAGE"} ${CRITIC_ZERO_STAGE:+--critic_zero_stage "$CRITIC_ZERO_STAGE"}
   --output_dir "$OUTPUT"
 )
 

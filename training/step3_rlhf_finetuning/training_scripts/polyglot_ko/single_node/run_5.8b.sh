@@ -8,8 +8,8 @@ source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit
 
 ACTOR=${positional[0]:-EleutherAI/polyglot-ko-5.8b}
 CRITIC=${positional[1]:-EleutherAI/polyglot-ko-1.3b}
-ACTOR_ZERO_STAGE=${positional[2]:-1}
-CRITIC_ZERO_STAGE=${positional[3]:-1}
+ACTOR_ZERO_STAGE=${positional[2]}
+CRITIC_ZERO_STAGE=${positional[3]}
 OUTPUT=${positional[4]:-./output}
 
 FLAGS=(
@@ -19,7 +19,7 @@ FLAGS=(
   --actor_lora_dim 64 --only_optimize_lora --actor_lora_learning_rate 5e-4
   --critic_learning_rate 5e-6
   --lr_scheduler_type cosine
-  --actor_zero_stage "$ACTOR_ZERO_STAGE" --critic_zero_stage "$CRITIC_ZERO_STAGE"
+  ${ACTOR_ZERO_STAGE:+--actor_zero_stage "$ACTOR_ZERO_STAGE"} ${CRITIC_ZERO_STAGE:+--critic_zero_stage "$CRITIC_ZERO_STAGE"}
   --output_dir "$OUTPUT"
 )
 
