@@ -22,7 +22,8 @@ from dschat.utils.plan import planner
 
 
 def gather_each_token():
-    return patch.object(planner.ChunkChooser, "_saves_traffic", lambda *_: False)
+    ways = planner.ChunkChooser._ways_to_decode
+    return patch.object(planner.ChunkChooser, "_ways_to_decode", lambda *a: [w for w in ways(*a) if not w.on_shards])
 
 
 def poison_second_gradient():

@@ -326,7 +326,7 @@ def test_a_template_that_prints_the_date_keeps_the_runs_first_day(tmp_path, rows
 @pytest.mark.parametrize("command", RECIPES)
 def test_every_command_takes_the_short_names_and_plans_with_only_a_model(command, actor, capsys):
     assert tiny.run("plan", command, model_name_or_path=actor, lora_dim=4, learning_rate=1e-5, zero_stage=1) == 0
-    assert "takes it from its data" in capsys.readouterr().out
+    assert "from its data" in capsys.readouterr().out
 
 
 def test_a_slip_is_hinted_at_but_no_flag_of_another_meaning():

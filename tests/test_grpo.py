@@ -209,7 +209,7 @@ def test_eval_takes_a_reward_model_a_teacher_and_held_back_rows_and_plans_no_opt
     answers = tiny.read_jsonl(tmp_path / "answers.jsonl")
     assert found["eval_reward"] == pytest.approx(statistics.fmean(row["score"] for row in answers)) != 0
     large = "eval --model_name_or_path meta-llama/Llama-2-70b-hf --eval_data_path d --reward_function f --json --gpus 8"
-    assert tiny.run("plan", *large.split()) == 3
+    assert tiny.run("plan", *large.split(), zero_stage=0) == 3
     assert json.loads(capsys.readouterr().out)["advice"][0].startswith("--actor_zero_stage 3 (")
 
 

@@ -144,16 +144,16 @@ def test_a_model_with_learned_positions_cannot_be_scaled(tmp_path, long_flags):
 
 @pytest.mark.pretend
 def test_on_a_card_a_long_row_takes_half_the_memory_as_planned_and_never_waits(tmp_path, monkeypatch):
-    """Llama-3.1-8B's proportions at a 64th of its width. The start-up check and the logits would dwarf that."""
+    """Llama-3.1-8B's proportions at a 128th of its width. The start-up check and the logits would dwarf that."""
     begin_update = Run._begin_update
     monkeypatch.setattr(Run, "_begin_update", lambda run: torch.cuda.reset_peak_memory_stats() or begin_update(run))
-    monkeypatch.setattr(logprobs, "CUDA_SLICE_LOGITS", 2**14)
-    shape = {"hidden_size": 64, "intermediate_size": 224, "num_attention_heads": 4, "num_key_value_heads": 1}
-    shape |= {"head_dim": 16, "num_hidden_layers": 32, "max_position_embeddings": 4096}
+    monkeypatch.setattr(logprobs, "CUDA_SLICE_LOGITS", 2**12)
+    shape = {"hidden_size": 32, "intermediate_size": 112, "num_attention_heads": 2, "num_key_value_heads": 1}
+    shape |= {"head_dim": 16, "num_hidden_layers": 24, "max_position_embeddings": 4096}
     data = tiny.write_jsonl(tmp_path / "long.jsonl", [{"text": LONG_TEXT * 100}] * 2)
     flags = {"model_name_or_path": tiny.language_model(tmp_path / "start", "llama", **shape), "data_path": data}
-    flags |= {"hold_out": "none", "max_seq_len": 2048, "long_rows": "cut", "loss_on": "all", "lora_dim": 2}
-    flags |= {"per_device_train_batch_size": 1, "max_steps": 1, "dtype": "bf16", "recompute_layers": 32}
+    flags |= {"hold_out": "none", "max_seq_len": 1024, "long_rows": "cut", "loss_on": "all", "lora_dim": 1}
+    flags |= {"per_device_train_batch_size": 1, "max_steps": 1, "dtype": "bf16", "recompute_layers": 24}
 
     def peak_and_waits(name, **more):
         gc.collect(), gc.collect()

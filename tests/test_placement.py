@@ -91,7 +91,7 @@ def test_the_work_of_a_pass_is_what_one_counts_by_hand():
     text = Text(tokens=50, read=20, span=10)
     assert cost.forward(text).flops == 2 * (1010 * 50 + 100 * 20)
     assert cost.forward(text).attention_flops == 50 * (8 * 10 + 2 * 4)
-    assert cost.backward(text).flops == cost.forward(text).flops + 2 * 10 * 50
+    assert cost.training(text).flops == 2 * cost.forward(text).flops + 2 * 10 * 50
     assert cost.decode_step(rows=3, mean_length=10).bytes == 2 * 1100 + 3 * (6 * 10 + 3 * 4)
     assert CARDS["H200"].seconds(Work(flops=677e12, bytes=8.5e12, launches=1)) == pytest.approx(3)
 
@@ -116,7 +116,7 @@ def test_the_longest_row_fits_and_a_longer_one_does_not(capsys):
     line = f"{LLAMA_8B} --lora_dim 32 --card 4090 --host_memory_gib 32 --skip_memory_check"
     tiny.run("plan", *line.split(), json=True)
     tokens = json.loads(capsys.readouterr().out)["longest_tokens"]
-    assert plan(line, f"--max_seq_len {tokens}").fits and not plan(line, f"--max_seq_len {tokens * 9 // 8}").fits
+    assert [plan_for(f"{line} --max_seq_len {n}".split()).fits for n in (tokens, tokens * 9 // 8)] == [True, False]
 
 
 def test_a_plan_reads_local_data_and_foresees_the_runs_length(tmp_path, supervised, capsys):

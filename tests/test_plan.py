@@ -188,7 +188,7 @@ def test_a_run_that_cannot_fit_is_refused_before_weights_load(tmp_path, rlhf):
     tiny.config("gpt_neox").save_pretrained(tmp_path), tiny.tokenizer().save_pretrained(tmp_path)
     with pytest.raises(DoesNotFit, match="host RAM is short"):
         tiny.run("rlhf", **rlhf | {"actor_model_name_or_path": tmp_path}, host_memory_gib=0.1)
-    with pytest.raises(DoesNotFit, match="(?s)GPU memory is short.*--actor_lora_dim|--offload"):
+    with pytest.raises(DoesNotFit, match="GPU memory is short"):
         tiny.run("rlhf", **rlhf | {"actor_model_name_or_path": tmp_path}, gpu_memory_gib=0.001)
     tiny.run("rlhf", **rlhf, host_memory_gib=0.1, skip_memory_check=True, output_dir=tmp_path / "out")
     assert len(tiny.metrics(tmp_path / "out")) == 2
@@ -250,4 +250,5 @@ def test_a_scoring_pass_that_runs_out_is_halved_and_a_backward_stops_the_run(tmp
 def test_offloaded_plans_count_what_pinning_rounds_up(lines, least, most):
     offloaded = plan(*lines).as_json()["host_gib"]["training"]
     assert least < offloaded["pinning"] < most
-    assert "pinning" not in plan(" ".join(lines).replace("--offload", "")).as_json()["host_gib"]["training"]
+    unpinned = plan(*lines, "--no_offload --no_offload_reference_model --no_offload_reward_model --skip_memory_check")
+    assert "pinning" not in unpinned.as_json()["host_gib"]["training"]

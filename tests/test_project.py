@@ -97,10 +97,12 @@ def test_a_copy_from_before_the_public_names_is_told_where_the_upgrade_step_is(t
     assert result.returncode == 2 and "dschat.utils.config" in result.stderr and "CHANGELOG.md" in result.stderr
 
 
-def test_a_terminal_gets_one_rounded_line_an_update_and_a_pipe_the_originals_lines(supervised, capsys, monkeypatch):
+def test_a_terminal_gets_one_rounded_line_an_update_and_a_pipe_also_the_originals_lines(
+    supervised, capsys, monkeypatch
+):
     tiny.run("sft", **supervised, print_loss=True)
     out = capsys.readouterr().out
-    assert len(re.findall(r"(?m)^Epoch: 0, Step: \d, Rank: 0, loss = \d\.\d{6}", out)) == 2 and "Update 1" not in out
+    assert len(re.findall(r"(?m)^Epoch: 0, Step: \d, Rank: 0, loss = \d\.\d{6}", out)) == 2 and "Update 1/2" in out
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     tiny.run("sft", **supervised, print_loss=True)
     out = capsys.readouterr().out

@@ -175,7 +175,7 @@ def updates_of_r(chunks: Chunks, hit_rate: float, budget: int | None) -> tuple[C
             trained.append((R.prompt_tokens, lengths[index]))
     cost = cost_of(R.model, R.lora_rank, torch.bfloat16)
     text = text_of(trained)
-    return rollouts.counts, (1 - R.flat_share) * H100.seconds(cost.forward(text) + cost.backward(text))
+    return rollouts.counts, (1 - R.flat_share) * H100.seconds(cost.training(text))
 
 
 def _cells(counts: Counts, updates: int = 1) -> str:

@@ -136,7 +136,7 @@ def floor_of(workload: SharingWorkload, trained: list[list[int]], flat: list[lis
     """From each group's answer lengths. A prompt counts once, and a flat group is not trained on."""
     cost = cost_of(workload.model, workload.lora_rank)
     text = text_of((workload.prompt_tokens, answers) for answers in trained)
-    training = cost.forward(text) + cost.backward(text)
+    training = cost.training(text)
     if workload.method == "dpo":
         return Floor({"training": training, "reference": cost.forward(text, with_adapters=False)}, 0)
     groups = [(workload.prompt_tokens, answers) for answers in trained + flat]

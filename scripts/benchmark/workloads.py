@@ -177,7 +177,7 @@ def least_work(workload: Workload, lengths: list[tuple[int, int]], dtype: torch.
         "prefill": actor.forward(text_of((prompt, []) for prompt, _ in lengths), with_adapters=False),
         "reference": actor.forward(text, with_adapters=False),
         "reward": critic.forward(text),
-        "actor": actor.forward(text) + actor.backward(text),
-        "critic": critic.forward(text) + critic.backward(text),
+        "actor": actor.training(text),
+        "critic": critic.training(text),
     }
     return Floor(passes, decoding_bytes(actor, groups))

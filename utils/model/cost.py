@@ -102,7 +102,7 @@ class ModelCost:
         return 2 * (per_token * text.tokens + self.head * text.read)
 
     def forward(self, text: Text, with_adapters: bool = True) -> Work:
-        weights = text.passes * self.weight_bytes(text.tokens / text.passes)
+        weights = text.passes * self.weight_bytes(text.tokens / max(1, text.passes))
         return Work(
             flops=self._flops(text, with_adapters),
             attention_flops=text.tokens * _over_span(self.attention_flops, text.span),
@@ -110,11 +110,11 @@ class ModelCost:
             launches=text.passes * self.operations,
         )
 
-    def backward(self, text: Text) -> Work:
-        """Each product is done again for its input's gradient, and once more if its weight trains."""
+    def training(self, text: Text) -> Work:
+        """Forward and backward. Each product is done again for its input's gradient, and once more if it trains."""
         forward = self.forward(text)
         trained_head = self.head if self.trains_head else 0
-        return Work(
+        return forward + Work(
             flops=forward.flops + 2 * (self.trained * text.tokens + trained_head * text.read),
             attention_flops=2 * forward.attention_flops,
             bytes=1.5 * forward.bytes,

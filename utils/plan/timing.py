@@ -91,7 +91,7 @@ class UpdateWork:
         text = self._text(self.workload.items, model.trains_on_trees, chunks.micro_batch_tokens)
         if self.workload.has_text and spec is self.workload.main:
             text = text._replace(tokens=2 * text.tokens, read=text.read + text.tokens, passes=2 * text.passes)
-        work = model.cost.forward(text) + model.cost.backward(text)
+        work = model.cost.training(text)
 
         layers = model.cost.forward(text._replace(read=0))
         recomputed = min(chunks.recompute_layers.get(spec.role, 0), model.layers)
