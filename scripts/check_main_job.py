@@ -24,7 +24,7 @@ import torch
 from random_models import TINY, config_of, read_jsonl, save_actor, save_rows
 from safetensors.torch import load_file
 
-from dschat.entry import use_expandable_segments
+from dschat.entry import configure_allocators
 from dschat.step3_rlhf_finetuning.grpo import main as grpo
 from dschat.step3_rlhf_finetuning.main import main as rlhf
 from dschat.utils.job import ranks
@@ -91,7 +91,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--short", action="store_true", help="Few and short answers, for the pretend card.")
     parser.add_argument("--tiny", action="store_true", help="And a tiny shape, for a rehearsal.")
     args = parser.parse_args(argv)
-    use_expandable_segments()
+    configure_allocators()
     is_short = args.short or args.tiny
     long_answer = 8 if is_short else 4096
     short_answer = 4 if is_short else 128

@@ -17,6 +17,10 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
+from dschat.entry import configure_allocators, run_module
+
+configure_allocators()
+
 import torch
 from random_models import (
     TINY,
@@ -29,7 +33,6 @@ from random_models import (
 )
 
 from dschat.cli import COMMANDS
-from dschat.entry import run_module
 from dschat.utils.flags import command_line
 from dschat.utils.model import lora
 from dschat.utils.runtime.run import Run
@@ -41,7 +44,7 @@ PPO = (
 TEXT = "--max_seq_len {0} --per_device_train_batch_size {1}"
 POLYGLOT = f"{PPO.format(256, 256, 8)} --gradient_accumulation_steps 16 --actor_lora_dim 128"
 # Without a fixed threshold, glibc keeps freed tensors, and the peak would measure the allocator.
-FIXED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "65536", "THP_MEM_ALLOC_ENABLE": "1"}
+FIXED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 Setting = tuple[str, int, str, str | None, str]  # the command, ranks, actor, reward model and flags
 GPU_SETTINGS = {
     "Polyglot": ("rlhf", 1, "EleutherAI/polyglot-ko-5.8b", "gpt2-medium", f"{POLYGLOT} --gpu_memory_gib 79"),

@@ -309,7 +309,9 @@ def test_a_checkpoint_from_under_the_old_defaults_resumes_to_the_same_end(tmp_pa
     tiny.run(command, *json.loads(Path("commands.json").read_text())[command].split(), resume=True)
     name = "actor_loss" if command == "rlhf" else "loss"
     assert tiny.metrics(command, name) == pytest.approx(tiny.metrics(f"ends/{command}", name), abs=1e-5)
-    tiny.assert_same_training(Path(command, "actor" * (command == "rlhf")), f"ends/{command}", "actor", tolerance=1e-3)
+    # The gradient of a key's bias is only rounding, which differs from CPU to CPU, and which Adam blows up.
+    end = Path(command, "actor" * (command == "rlhf"))
+    tiny.assert_same_training(end, f"ends/{command}", "actor", tolerance=1e-3, without="query_key_value.bias")
     changed = re.findall(r"(--\w+) from", " ".join(log.warnings))
     assert all(name.endswith("model_name_or_path") for name in changed) and "compared" not in str(log.warnings)
 

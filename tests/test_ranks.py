@@ -277,11 +277,8 @@ def answers(run):
 def test_an_actor_that_stays_sharded_gives_the_same_tokens(on_two, flags_for):
     flags = flags_for("rlhf", 3, 4, 2) | GREEDY
     apart = flags | {"gather_actor": "no", "rollout_batch_size": 1}
-    gathered, lockstep, shards = (
-        on_two("rlhf", flags),
-        on_two("rlhf", apart, "gather_each_token"),
-        on_two("rlhf", apart),
-    )
+    lockstep = on_two("rlhf", apart, "gather_each_token")  # first, since a pair's first run gathers for its checks too
+    gathered, shards = on_two("rlhf", flags), on_two("rlhf", apart)
     assert lockstep.gathers > gathered.gathers and "each layer for each token" in lockstep.log
     assert "decodes on its shards" in shards.log and "on the shards failed" not in shards.log
     assert answers(gathered) == answers(lockstep) == answers(shards)

@@ -176,15 +176,14 @@ def assert_same_weights(first, second, tolerance=0.0):
     torch.testing.assert_close(weights(first), weights(second), atol=tolerance, rtol=0)
 
 
-def assert_same_training(first, second, start, tolerance=0.02):
+def assert_same_training(first, second, start, tolerance=0.02, without=()):
     """Adam blows up rounding where a gradient is near 0, so compare the whole change, not each element."""
     first, second = weights(first), weights(second)
     assert first.keys() == second.keys()
+    first = {name: weight for name, weight in first.items() if not name.endswith(without)}
     start = start if isinstance(start, dict) else weights(start)
     moved = sum((first[name] - start[name]).square().sum() for name in first) ** 0.5
-    # On another CPU, a weight may round to its neighbour in fp32, which is much where the weights have hardly moved.
-    gaps = ((first[name] - second[name]).abs() - 2**-23 * first[name].abs() for name in first)
-    apart = sum(gap.clamp(min=0).square().sum() for gap in gaps) ** 0.5
+    apart = sum((first[name] - second[name]).square().sum() for name in first) ** 0.5
     assert moved > 0 and apart < tolerance * moved, (apart, moved)
 
 

@@ -3,7 +3,7 @@
 docs/python.md shows the primitives, and docs/editing.md the rest.
 """
 
-from dschat.entry import use_expandable_segments
+from dschat.entry import configure_allocators
 from dschat.tools.spot_checks import print_answers, print_scores
 from dschat.utils import log
 from dschat.utils.configs import EOT_TOKEN
@@ -92,4 +92,4 @@ __all__ = [
     "ScoreSamples",
 ]
 
-use_expandable_segments()  # on import, since a program may use the card before it loads a model
+configure_allocators()  # on import, since a program may use the card before it loads a model

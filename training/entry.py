@@ -19,6 +19,8 @@ from dschat.utils.job import ending
 from dschat.utils.job.launching import NeedsRanks
 from dschat.utils.packages import require_dependencies
 
+HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # torch reads it when it makes its first tensor
+
 
 class ClosablePipe:
     """A stream that outlives its reader, so that a run can still save after `tee` or the terminal has gone."""
@@ -50,8 +52,13 @@ def _status_file(argv: Sequence[str]) -> str | None:
     return parser.parse_known_args(argv)[0].status_file
 
 
-def use_expandable_segments() -> None:
-    """Rollouts and training take turns with most of the card; without this, freed blocks fragment."""
+def configure_allocators() -> None:
+    """Rollouts and training take turns with most of the card, and would fragment it without expandable segments.
+
+    On the host, a large tensor's first write is several times as fast in huge pages.
+    """
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault(HUGE_PAGES, "1")
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
@@ -85,7 +92,7 @@ def run_module(name: str, argv: Sequence[str], **options: Any) -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")  # the log quotes the data, whatever the locale
     sys.stdout = ClosablePipe(sys.stdout)
     sys.stderr = ClosablePipe(sys.stderr)
-    use_expandable_segments()
+    configure_allocators()
     try:
         ending.report_to(_status_file(argv))
         require_dependencies()

@@ -13,7 +13,7 @@ from typing import Any
 import datasets
 import torch
 
-from dschat.entry import use_expandable_segments
+from dschat.entry import configure_allocators
 from dschat.recipes import RECIPES
 from dschat.utils import log
 from dschat.utils.data.in_memory import write_rows
@@ -41,7 +41,7 @@ class TrainResult:
 def train(command: str, flags: Mapping[str, Any]) -> TrainResult:
     if command not in RECIPES:
         raise UserError(f"dschat.train takes one of {', '.join(RECIPES)}, not {command!r:.60}.")
-    use_expandable_segments()
+    configure_allocators()
     recipe = RECIPES[command]
     flags = {name: value for name, value in flags.items() if value is not None}
     argv = [f"--config={os.fspath(flags.pop('config'))}"] if "config" in flags else []

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -10,7 +9,10 @@ from functools import partial
 from pathlib import Path
 
 sys.path[:1] = [str(Path(__file__).resolve().parents[n]) for n in (2, 1)]
-os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+from dschat.entry import configure_allocators
+
+configure_allocators()
 
 import torch
 from random_models import read_jsonl, save_rows, spread

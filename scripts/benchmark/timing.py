@@ -18,6 +18,7 @@ import torch
 from random_models import DEVICE, building_unsaved_models, read_jsonl
 
 from benchmark.stages import Stages
+from dschat.entry import HUGE_PAGES
 from dschat.utils.errors import brief
 from dschat.utils.plan.machine import GIB, peak_host_bytes
 from dschat.utils.rl.reporting.metrics import PHASES
@@ -72,7 +73,7 @@ def needs_weight_files(args: argparse.Namespace) -> bool:
 
 def run_apart(arguments: list[str], imports: Path) -> None:
     """A Python script in a process of its own, free of what our own run has left in the environment."""
-    environment = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
+    environment = {name: value for name, value in os.environ.items() if name not in (*LAUNCHER_VARIABLES, HUGE_PAGES)}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(imports), os.environ.get("PYTHONPATH")]))
     status = subprocess.run([sys.executable, *arguments], env=environment, stdout=sys.__stderr__).returncode
     if status:

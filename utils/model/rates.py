@@ -80,7 +80,7 @@ CARDS = {
     )
 }
 USUAL_CARD = CARDS["A100"]
-CPU = Rates("CPU", 0, flops=80e9, bandwidth=16e9, link=0.8e9, network=0.8e9, launch_s=15e-6, call_s=500e-6)
+CPU = Rates("CPU", 0, flops=80e9, bandwidth=12e9, link=0.8e9, network=0.8e9, launch_s=15e-6, call_s=500e-6)
 
 
 def listed_rates(device: torch.device) -> Rates:

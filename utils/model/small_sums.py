@@ -17,6 +17,7 @@ from dschat.utils.model.rounding import PIECE_ELEMENTS, noise_by_place, noise_by
 
 # Plain torch cuts a matrix into at least this many slices, so no fp64 temporary nears its size.
 PLAIN_SLICES = 16
+LEAST_SLICE_ELEMENTS = 2**17  # On smaller slices, the host would take longer than the arithmetic.
 # A kernel and its twin may differ in this share of elements, as their fp32 sums differ in last bits.
 MOST_DIFFERING = 1e-3
 
@@ -55,7 +56,8 @@ def row_slices(weight: Tensor, fewest: int, most_elements: int) -> list[slice]:
     if not has_kernels(weight):
         fewest = max(fewest, PLAIN_SLICES)
         most_elements = min(most_elements, PIECE_ELEMENTS[weight.device.type])
-    rows = max(1, min(math.ceil(len(weight) / fewest), most_elements // weight.shape[1]))
+    elements = min(max(weight.numel() / fewest, LEAST_SLICE_ELEMENTS), most_elements)
+    rows = math.ceil(elements / weight.shape[1])
     return [slice(start, start + rows) for start in range(0, len(weight), rows)]
 
 

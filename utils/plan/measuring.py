@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from statistics import median
+from statistics import geometric_mean, median
 
 import torch
 
@@ -12,7 +12,7 @@ from dschat.utils.job import ranks
 from dschat.utils.model.rates import Rates, listed_rates
 from dschat.utils.plan.planner import Plan
 
-ENOUGH_S = 0.02  # for one timing
+ENOUGH_S = 0.004  # for one product
 SMALLEST_SIDE = 64
 LINK_ELEMENTS = 2**21
 ELEMENTS_ON_CUDA = 2**26
@@ -20,10 +20,10 @@ ELEMENTS_ON_CPU = 2**23
 
 
 def _seconds(work: Callable[[], object], repeats: int = 1) -> float:
-    """The median of three timings, after a warm-up."""
+    """The median of five timings, after a warm-up."""
     work()
     timings = []
-    for _ in range(3):
+    for _ in range(5):
         ranks.seconds_since(0)
         began = time.perf_counter()
         for _ in range(repeats):
@@ -37,10 +37,10 @@ def _product_rate(dtype: torch.dtype, most_elements: int) -> float:
     side = SMALLEST_SIDE
     while True:
         matrix = torch.linspace(-1, 1, side**2, device=ranks.device()).mul_(1e4).sin_().view(side, side).to(dtype)
-        seconds = _seconds(partial(torch.mm, matrix, matrix.T))
+        seconds = _seconds(partial(torch.mm, matrix[: side // 4], matrix.T), repeats=3)
         side *= 2
-        if seconds > ENOUGH_S / 4 or side**2 > most_elements:
-            return 2 * len(matrix) ** 3 / seconds
+        if seconds > ENOUGH_S or side**2 > most_elements:
+            return len(matrix) ** 3 / 2 / seconds
 
 
 def _link_rates(elements: int) -> dict[str, float]:
@@ -58,10 +58,9 @@ def measured_rates(dtype: torch.dtype, elements: int) -> Rates:
     device = ranks.device()
     listed = listed_rates(device)
     block = torch.zeros(elements, device=device)
-    measured = {
-        "bandwidth": 2 * block.nbytes / _seconds(partial(block.add_, 1), repeats=2),
-        "flops": _product_rate(dtype, elements),
-    }
+    # On CPU, writing a new tensor is several times as slow as writing an old one. A pass does some of each.
+    seconds = geometric_mean(_seconds(partial(add, 1), repeats=3) for add in (block.add, block.add_))
+    measured = {"bandwidth": 2 * block.nbytes / seconds, "flops": _product_rate(dtype, elements)}
     if ranks.count() > 1:
         measured |= _link_rates(min(elements, LINK_ELEMENTS * (16 if listed.is_card else 1)))
     del block

@@ -13,7 +13,7 @@ from dschat.utils.plan.footprint import Footprint
 from dschat.utils.plan.workload import Lengths, RolloutLoad
 
 # These are bytes for each element.
-STEP_BYTES = 64  # Adam, the gradient's norm and clip, and the casts around them
+STEP_BYTES = 100  # Adam, the gradient's norm and clip, and the casts around them
 OFFLOADED_STEP_BYTES = 36
 FUSE_BYTES = 48  # to fuse an adapter, and to unfuse it
 
@@ -40,7 +40,7 @@ class UpdateWork:
         workload = self.workload
         by_phase = {
             ROLLOUT: self._rollout(workload.rollouts) if workload.rollouts else [],
-            SCORING: [self._scoring(spec) for spec in self._judges()],
+            SCORING: [self._scoring(spec) for spec in self._judges()] + self._old_passes(),
             TRAINING: [self._training(spec) for spec in self.estimator.trained.values()],
             STEP: [self._step(spec) for spec in self.estimator.trained.values()],
         }
@@ -48,6 +48,10 @@ class UpdateWork:
 
     def _judges(self) -> list[ModelSpec]:
         return [spec for spec in self.workload.models.values() if not spec.tuning and spec is not self.workload.main]
+
+    def _old_passes(self) -> list[Work]:
+        share = self.workload.rollouts.stale_share if self.workload.rollouts else 0
+        return [self._scoring(spec) * share for spec in self.estimator.trained.values() if share]
 
     def _text(self, items: float, shares_prompts: bool, pass_tokens: int) -> Text:
         workload = self.workload
@@ -65,7 +69,7 @@ class UpdateWork:
             return Work()
         return Work(
             launches=LAUNCHES_PER_GATHER * model.tensors,
-            bytes=2 * model.weight_bytes * self.others_share,
+            bytes=8 * model.weight_bytes * self.others_share,
             link_bytes=model.weight_bytes * self.others_share,
             calls=model.tensors if self.ranks > 1 else 0,
             transferred_bytes=model.weight_bytes / self.ranks if spec.offload else 0,
@@ -77,7 +81,7 @@ class UpdateWork:
         items = rollouts.rows_per_update if rollouts else self.workload.items
         text = self._text(items, model.packs, self.chunks.scoring_tokens)
         work = model.cost.forward(text, with_adapters=False) + self._gather(spec, model) * text.passes
-        if spec.offload and spec.zero_stage < 3:
+        if spec.offload and spec.zero_stage < 3 and not spec.tuning:
             work += Work(transferred_bytes=self.estimator.frozen_bytes(spec))
         return work
 
@@ -107,7 +111,7 @@ class UpdateWork:
         stage = self._stage(spec)
         gradient_bytes = model.trainable * self.estimator.itemsize
         reduction = Work(
-            bytes=4 * gradient_bytes if stage or self.ranks > 1 else 0,
+            bytes=8 * gradient_bytes if stage or self.ranks > 1 else 0,
             launches=4 * len(model.trainable_shapes) if stage else 0,
             link_bytes=(1 if stage == 3 else 2) * gradient_bytes * self.others_share,
             calls=model.trainable / zero.bucket_elements(model.parameters) if self.ranks > 1 else 0,

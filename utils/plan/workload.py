@@ -29,6 +29,7 @@ class RolloutLoad:
     group_size: int = 1  # the number of answers to a prompt
     gathers_actor: bool | None = None  # whether a sharded actor is gathered to decode, if the user has chosen
     draft_tokens: int | None = None  # if the user has chosen
+    stale_share: float = 0.0  # of the rows that outlast an update, and so need a pass for their old log-probs
 
     def cache_tokens(self, rows: int, answer_share: float = 1.0) -> int:
         """Returns the most tokens of KV cache, in whole pages, that so many consecutive rows can take.

@@ -223,15 +223,17 @@ class Inputs:
         items = config.per_device_training_batch_size * config.gradient_accumulation_steps
         if config.ppo_epochs == 1:
             items = min(items, rows)
+        stale_share = 1 - items / rows if config.ppo_epochs == 1 else 1.0
         if config.round_tokens:  # an answer of full length lasts so many rounds, and is half written on average
             rounds = math.ceil(config.max_answer_seq_len / config.round_tokens)
             rows *= 1 + rounds // 2
+        rollouts = _rollout_load(config, rows, items / config.ppo_epochs, config.samples_per_prompt)
         return Workload(
             models,
             outputs,
             items=items,
             sequence_tokens=config.sequence_tokens,
-            rollouts=_rollout_load(config, rows, items / config.ppo_epochs, config.samples_per_prompt),
+            rollouts=replace(rollouts, stale_share=stale_share),
             has_ema=config.enable_ema,
             has_text=bool(config.unsupervised_dataset_name),
             notes=self.notes + assumed_lengths(config, "max_prompt_seq_len", "max_answer_seq_len"),
