@@ -497,7 +497,7 @@ def test_gpus_starts_ranks_that_stop_at_a_signal_and_resume_to_the_same_end(tmp_
     with start(**flags, gpus=2) as first:
         assert next(line for line in first.stdout if line.startswith("Update")).endswith(" left\n")
         first.terminate()
-        assert "Stopped by SIGTERM" in first.stdout.read() and first.wait()
+        assert "Stopped by SIGTERM" in first.stdout.read() and first.wait() == 143
     with start(resume=True) as second:
         assert "on 2 rank(s)" in second.stdout.read() and second.wait() == 0
     tiny.assert_same_weights(whole, tmp_path)

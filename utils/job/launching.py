@@ -3,13 +3,14 @@
 import base64
 import json
 import os
+import signal
+import subprocess
 import sys
 from typing import NoReturn
 
 from dschat.utils.errors import UserError
 
 LAUNCHER = "deepspeed.launcher.launch"
-OWN_LAUNCH = "DSCHAT_OWN_LAUNCH"  # a variable that tells ranks that --gpus has started them
 
 
 class NeedsRanks(UserError):
@@ -21,13 +22,28 @@ class NeedsRanks(UserError):
         self.port = port
 
     def start(self) -> NoReturn:
-        """The launcher takes this process's place, and so gets its signals. Each rank runs the same command."""
+        """Each rank runs the same command, and this process ends when they have."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         cards = visible.split(",") if visible else []
         if len(cards) < self.count:
             cards = [str(index) for index in range(self.count)]
         world = base64.urlsafe_b64encode(json.dumps({"localhost": cards[: self.count]}).encode()).decode()
         options = [f"--world_info={world}", f"--master_port={self.port}", "--no_python", "--no_local_rank", "--quiet"]
-        os.environ |= {OWN_LAUNCH: "1", "PYTHONUNBUFFERED": "1"}
         sys.stdout.flush()
-        os.execv(sys.executable, [sys.executable, "-m", LAUNCHER, *options, sys.executable, *sys.orig_argv[1:]])
+        sys.exit(_run_launcher([*options, sys.executable, *sys.orig_argv[1:]]))
+
+
+def _run_launcher(arguments: list[str]) -> int:
+    """Passes stop signals on, and returns the exit status. After a signal, the launcher's own is always 1."""
+    command = [sys.executable, "-m", LAUNCHER, *arguments]
+    launcher = subprocess.Popen(command, env=os.environ | {"PYTHONUNBUFFERED": "1"})
+    received = []
+
+    def pass_on(number: int, _: object) -> None:
+        received.append(number)
+        launcher.terminate()
+
+    signal.signal(signal.SIGTERM, pass_on)
+    signal.signal(signal.SIGINT, pass_on)
+    status = launcher.wait()
+    return 128 + received[0] if received else status

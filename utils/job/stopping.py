@@ -1,6 +1,5 @@
 """Requests to stop, which the run honours between updates."""
 
-import os
 import signal
 import threading
 import time
@@ -10,7 +9,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from dschat.utils.job import ranks
-from dschat.utils.job.launching import LAUNCHER, OWN_LAUNCH
+from dschat.utils.job.launching import LAUNCHER
 
 # The update under way gets this long to finish. The launchers kill a rank 30 s after the signal.
 GRACE_S = 5.0
@@ -18,14 +17,14 @@ OUT_OF_TIME = 1000  # This stands for --max_runtime, and is above every signal's
 
 
 def _launcher_processes() -> list[psutil.Process]:
-    """Returns DeepSpeed's launcher if it started this rank, and the `deepspeed` command if that started it.
+    """Returns DeepSpeed's launcher if it started this rank, and the command that started the launcher.
 
-    The command dies on SIGTERM without telling the launcher or the ranks, so a rank has to watch both.
+    The `deepspeed` command dies on SIGTERM without telling the launcher or the ranks, so a rank has to watch both.
     """
     with suppress(psutil.Error):
         parents = psutil.Process().parents()
         if parents and LAUNCHER in parents[0].cmdline():
-            return parents[:1] if OWN_LAUNCH in os.environ else parents[:2]
+            return parents[:2]
     return []
 
 
@@ -58,7 +57,7 @@ class StopRequest:
                 signal.signal(number, handler)
 
     def _note_signal(self, number: int, _: object) -> None:
-        self._signal = number
+        self._signal = self._signal or number  # A launcher follows Ctrl-C with a SIGTERM.
 
     def _launcher_has_gone(self) -> bool:
         try:
