@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 from pretend_card import card
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dschat.utils.errors import UserError
 from dschat.utils.model import logprobs
@@ -94,6 +94,7 @@ def test_scaled_positions_are_trained_with_and_saved(tmp_path, long_flags, scali
     last = tiny.metrics(tmp_path / "out")[-1]
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert (saved.config.max_position_embeddings, saved.config.rope_parameters["factor"]) == (64, 4)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").model_max_length == 64
     text = [*tiny.tokenizer()(LONG_TEXT).input_ids, 0]
     assert len(text) > 16
     assert -models.plain_logprobs(saved, text).mean().item() == pytest.approx(last["eval_loss"], abs=1e-4)
@@ -134,6 +135,11 @@ def test_an_actor_with_scaled_positions_samples_what_it_trains_on(tmp_path, rlhf
 def test_a_bad_scaling_is_refused(long_flags, scaling, message):
     with pytest.raises(UserError, match=message):
         tiny.run("sft", **long_flags, rope_scaling=scaling)
+
+
+def test_a_factor_below_the_models_own_is_refused():
+    with pytest.raises(UserError, match="scaled by 8 already"):
+        tiny.run("plan", "sft", model_name_or_path="meta-llama/Llama-3.1-8B", rope_scaling='{"factor": 4}')
 
 
 def test_a_model_with_learned_positions_cannot_be_scaled(tmp_path, long_flags):

@@ -149,8 +149,9 @@ class ModelSource:
         if self.is_local:
             path = Path(self.name, filename)
             return path if path.exists() else None
-        if self.known_shape:
-            return None
+        if self.known_shape:  # Its plan downloads nothing, but reads a tokenizer that is here.
+            cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
+            return Path(cached) if isinstance(cached, str) else None
         return self._download(filename)
 
     def _download(self, filename: str) -> Path | None:
@@ -241,6 +242,12 @@ class ModelSource:
             return self
         scaling = parse_scaling(text)
         own_kind = rope_of(self.config).get("rope_type")
+        own_factor = rope_of(self.config).get("factor", 1)
+        if "rope_type" not in scaling and scaling["factor"] < own_factor:
+            raise UserError(
+                f"--rope_scaling would take positions from {self.label}, which is scaled by {own_factor:g} already. "
+                f"A factor counts from the unscaled model, so give one above {own_factor:g}."
+            )
         apply_scaling(self.config, scaling, self.label)
         self.rope_scalings.append(scaling)
         if own_kind not in ("default", rope_of(self.config)["rope_type"]):

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from dschat.utils import log
 from dschat.utils.errors import UserError, brief
+from dschat.utils.model.families import position_limit
 from dschat.utils.model.files import saved_template
 from dschat.utils.model.files.source import ModelSource
 
@@ -66,6 +67,8 @@ def find_tokenizer(source: ModelSource, given: str | None = None, flag: str = "-
         raise UserError(f"The tokenizer in {home} does not load: {brief(error)} Name another with {flag}.") from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise NoTokenizer(f"{home} holds no vocabulary. Name a tokenizer with {flag}.")
+    if source.rope_scalings:
+        tokenizer.model_max_length = position_limit(source.config)
     if source.record:
         # The format is taken from the record instead, so that flags can change it.
         tokenizer.chat_template = saved_template.without_additions(tokenizer.chat_template)
