@@ -3,6 +3,7 @@
 import json
 import re
 
+import huggingface_hub
 import pytest
 import tiny
 from benchmark.run import ppo_flags
@@ -117,6 +118,46 @@ def test_the_longest_row_fits_and_a_longer_one_does_not(capsys):
     tiny.run("plan", *line.split(), json=True)
     tokens = json.loads(capsys.readouterr().out)["longest_tokens"]
     assert [plan_for(f"{line} --max_seq_len {n}".split()).fits for n in (tokens, tokens * 9 // 8)] == [True, False]
+
+
+def test_the_longest_row_is_no_shorter_than_one_that_fits(capsys):
+    tiny.run("plan", *f"{LLAMA_8B} --max_seq_len 130000 --lora_dim 32 --load_in_4bit --card 4090".split(), json=True)
+    found = json.loads(capsys.readouterr().out)
+    assert found["fits"] and found["longest_tokens"] >= 130_000
+
+
+def test_advice_under_a_command_has_the_figures_that_pasting_it_gives_and_no_twins():
+    crawling = plan_for(LLAMA_8B.split())
+    pasted = [plan_for([*LLAMA_8B.split(), *advice.partition(" (")[0].split()]) for advice in crawling.advice]
+    figures = [f"({each.gpu_peak / GIB:.1f} GiB per GPU, {each.host_peak / GIB:.1f} GiB of host" for each in pasted]
+    assert len(set(figures)) == len(figures) > 1
+    assert all(figure in advice for figure, advice in zip(figures, crawling.advice, strict=True))
+
+
+def test_a_plan_with_no_reward_says_that_it_counts_no_critic():
+    assert "no reward model or critic" in str(plan_for(QWEN3_32B.split()).estimator.notes)
+    assert "no reward model or critic" not in str(plan(OPT.format("1.3b")).estimator.notes)
+
+
+def test_a_built_in_shape_reads_data_with_a_cached_tokenizer_or_says_why_not(tmp_path, supervised, monkeypatch, capsys):
+    def planned_on(data):
+        flags = {"data_path": data, "data_output_path": tmp_path / "tokens", "json": True}
+        tiny.run("plan", "sft", model_name_or_path="facebook/opt-350m", **flags)
+        printed = capsys.readouterr()
+        return json.loads(printed.out)["updates"], printed.err
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    updates, said = planned_on(supervised["data_path"])
+    assert updates is None and "tokenizer is not on this machine" in said
+
+    cached = tmp_path / "models--facebook--opt-350m"
+    tiny.tokenizer().save_pretrained(cached / "snapshots" / ("0" * 40))
+    config_of("facebook/opt-350m").save_pretrained(cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("0" * 40)
+    assert planned_on(supervised["data_path"])[0] > 0
+    updates, said = planned_on("nosuch.jsonl")
+    assert updates is None and "nosuch.jsonl is no file or folder here" in said
 
 
 def test_a_plan_reads_local_data_and_foresees_the_runs_length(tmp_path, supervised, capsys):

@@ -78,12 +78,17 @@ def _machine(args: argparse.Namespace, config: RunConfig) -> Machine:
 
 def _outlook(inputs: Any, config: RunConfig, machine: Machine) -> Outlook | None:
     """Only data on this machine is read, so a plan never downloads any."""
-    is_local = config.data_path and all(Path(path).exists() for path in (*config.data_path, *config.eval_data_path))
-    if is_local and config.command != "eval" and getattr(inputs, "tokenizer", None) is not None:
-        try:
-            return inputs.outlook(config, machine)
-        except UserError as error:
-            log.warn(f"This plan goes without the data, which a run would refuse. {error}")
+    if "data_path" in config.given and config.command != "eval":
+        absent = [path for path in (*config.data_path, *config.eval_data_path) if not Path(path).exists()]
+        if absent:
+            log.say(f"This plan goes without the data, since {absent[0]} is no file or folder here.")
+        elif getattr(inputs, "tokenizer", None) is None:
+            log.say("This plan goes without the data, since the model's tokenizer is not on this machine.")
+        else:
+            try:
+                return inputs.outlook(config, machine)
+            except UserError as error:
+                log.warn(f"This plan goes without the data, which a run would refuse. {error}")
     return Outlook(config.max_steps) if config.max_steps else None
 
 

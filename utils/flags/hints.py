@@ -77,6 +77,7 @@ NEEDLESS = {
     "remove_unused_columns": "reward functions get every column",
     "dataset_num_proc": "the tokenizer uses all cores itself",
     "dataloader_": "rows are read from a mapped file",
+    "card": "only dschat plan takes it, and a run measures the card that it has",
     "overwrite_output_dir": "a finished run moves into earlier-runs/",
 }
 

@@ -313,6 +313,11 @@ class Flags:
         for name, value in newer.items():
             if not _is_same(name, earlier.get(name), value):
                 changed.add(name)
+        return cls.following(changed)
+
+    @classmethod
+    def following(cls, changed: set[str]) -> set[str]:
+        """The flags whose defaults depend on those."""
         return {declared.name for declared in fields(cls) if changed.intersection(declared.metadata.get("follows", ()))}
 
     @classmethod

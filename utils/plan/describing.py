@@ -40,11 +40,14 @@ def _training_lines(plan: Plan) -> Iterator[str]:
     main = plan.estimator.main
     ranks = plan.machine.ranks
     unit = "pairs" if workload.sequences_per_item == 2 else "sequences"
-    recomputed = ", ".join(f"{count} of the {role}'s" for role, count in chunks.recompute_layers.items())
+    recomputed = ", ".join(
+        f"{count} of the {role}'s {plan.estimator.footprints[role].layers}"
+        for role, count in chunks.recompute_layers.items()
+    )
     yield f"Trainable parameters: {main.trainable:,} of the {workload.main.role}'s {main.parameters:,}."
     yield f"Effective batch: {workload.items * ranks} {unit} per update, on {ranks} rank(s)."
     yield f"Micro-batches: up to {chunks.micro_batch_tokens} computed tokens. Layers recomputed: {recomputed}."
-    if chunks.offload_inputs:
+    if chunks.offload_inputs and any(chunks.recompute_layers.values()):
         yield "The recomputed layers keep their inputs in host RAM."
     if chunks.fp32_sums:
         yield "Gradients are summed in fp32, because there are so many micro-batches."
@@ -96,10 +99,13 @@ def _numbered(advice: tuple[str, ...]) -> list[str]:
 
 
 def crawling(plan: Plan) -> str:
-    first = f"The run fits, but it crawls: an update takes {plan.slowdown:.1f} times as long as it could."
+    first = (
+        f"The run fits, but it crawls: an update takes {plan.slowdown:.1f} times as long as it would with more "
+        "memory, on larger cards or on more of them."
+    )
     if not plan.advice:
-        return f"{first} No change of flags gains much: it needs more memory, on larger cards or on more of them."
-    return "\n".join([f"{first} Each of these changes is faster:", *_numbered(plan.advice)])
+        return f"{first} No change of flags gains much."
+    return "\n".join([f"{first} Each of these changes is faster too:", *_numbered(plan.advice)])
 
 
 def describe_plan(plan: Plan) -> str:
@@ -148,5 +154,8 @@ def verdict(plan: Plan) -> str:
         lines.append("Each of these changes fits:")
         lines += _numbered(plan.advice)
     else:
-        lines.append("No change of flags fits: it needs a larger machine.")
+        lines.append(
+            "No change that the plan has tried fits, not even half the length. "
+            "It needs a larger machine, or much shorter rows."
+        )
     return "\n".join(lines)

@@ -72,6 +72,11 @@ class Inputs:
         self.reads_actor_tokens = False  # whether the reward model does, and so can be the start of a critic
         if config.critic_model_name_or_path:
             self._read_reward_model(config)
+        if config.is_planning and not (config.has_reward or self.teacher):
+            self.notes += (
+                "No reward is given, so this counts no reward model or critic. To plan those, give "
+                "--critic_model_name_or_path.",
+            )
 
     def _choose_format(self, saved: Format, config: RLConfig) -> Format:
         tools = self.toolbox.schemas if self.toolbox else None

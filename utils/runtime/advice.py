@@ -36,13 +36,27 @@ def _differing(config: RunConfig, change: Change) -> Change:
     return {name: value for name, value in change.items() if getattr(config, name, value) != value}
 
 
+def _changed(config: RunConfig, change: Change) -> RunConfig:
+    """The flags as they would be with that change typed, and so with the defaults that follow from it."""
+    stale_defaults: Change = dict.fromkeys(config.derived & config.following(set(change)))
+    return replace(config, **stale_defaults | change)
+
+
+def _as_advice(config: RunConfig, change: Change) -> str:
+    """A flag to leave out is named as it was typed."""
+    negated = {name for name, value in change.items() if value is None and getattr(config, name) is False}
+    return as_flags({f"no_{name}" if name in negated else name: value for name, value in change.items()})
+
+
 def _compromises(config: RunConfig, workload: Workload) -> list[Change]:
     """Returns the changes to what is learned, the mildest first."""
     half_lengths = {name: max(2, getattr(config, name) // 2) for name in LENGTH_FLAGS if hasattr(config, name)}
     four_bit: Change = {"load_in_4bit": True}
     tunings = [spec.tuning for spec in workload.models.values() if spec.tuning]
     lora_ranks = [(f"{tuning.prefix}lora_dim", tuning.lora_dim or LORA_RANK) for tuning in tunings]
-    only_lora: Change = dict(lora_ranks) | ({"only_optimize_lora": True} if tunings else {})
+    only_lora: Change = dict(lora_ranks)
+    if tunings and not _changed(config, only_lora).only_optimize_lora:
+        only_lora["only_optimize_lora"] = True
     compromises: list[Change] = []
     for wanted in (dict(lora_ranks[:1]), only_lora, half_lengths, only_lora | four_bit):
         change = _differing(config, wanted)
@@ -65,7 +79,7 @@ def _planned_with(config: RunConfig, describe: Describe, plan: Plan, change: Cha
     for opens_placement in (False, True) if has_given_placement else (False,):
         for remedy in [{}, *filter(None, remedies)]:
             try:
-                changed = replace(config, **change, **remedy)
+                changed = _changed(config, change | remedy)
                 if opens_placement:
                     changed = _with_open_placement(changed, workload)
                 search = PlacementSearch(changed, describe, plan.machine)
@@ -88,9 +102,8 @@ def _advice(config: RunConfig, describe: Describe, plan: Plan, is_good: Callable
                 seconds = sum(replace(changed, measured_rates=plan.measured_rates).seconds_by_phase().values())
                 needs = f"{changed.gpu_peak / GIB:.1f} GiB per GPU, {changed.host_peak / GIB:.1f} GiB of host RAM"
                 learning = "changes" if compromise else "does not change"
-                advice.append(
-                    f"{as_flags(change)} ({needs}, {duration(seconds)} an update; {learning} what is learned)"
-                )
+                flags = _as_advice(config, change)
+                advice.append(f"{flags} ({needs}, {duration(seconds)} an update; {learning} what is learned)")
                 break
         if len(advice) == MOST_ADVICE:
             break

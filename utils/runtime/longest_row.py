@@ -12,34 +12,30 @@ from dschat.utils.runtime.placement import Placement, PlacementSearch, as_flags,
 
 MOST_TOKENS = 2**24
 PRECISION = 1.01
-NEARLY = 0.95  # A plainer placement is named if its longest row is this share of the very longest.
 
 
-def _longest(config: RunConfig, describe: Describe, plan: Plan, least_tokens: int) -> Plan | None:
-    """The plan for the longest rows under one placement, if those have `least_tokens` or more."""
+def _plan_at(config: RunConfig, describe: Describe, plan: Plan, tokens: int) -> Plan:
     rollouts = plan.estimator.workload.rollouts
+    lengths = {"max_answer_seq_len": tokens - rollouts.prompt_tokens} if rollouts else {"max_seq_len": tokens}
+    longer = replace(config, **lengths)  # type: ignore[arg-type]
+    return make_plan(longer.compute, describe(longer), plan.machine)
 
-    def plan_at(tokens: int) -> Plan:
-        lengths = {"max_answer_seq_len": tokens - rollouts.prompt_tokens} if rollouts else {"max_seq_len": tokens}
-        longer = replace(config, **lengths)  # type: ignore[arg-type]
-        return make_plan(longer.compute, describe(longer), plan.machine)
 
-    fitting = plan_at(least_tokens)
-    if not fitting.fits:
-        return None
+def _most_tokens(config: RunConfig, describe: Describe, plan: Plan, least_tokens: int) -> int:
+    """The longest row under one placement, or 0 if it has fewer than `least_tokens`."""
+    if not _plan_at(config, describe, plan, least_tokens).fits:
+        return 0
     low = least_tokens
     high = MOST_TOKENS
     growth = PRECISION**8  # It starts small, since the answer is often near.
     while high > max(low * PRECISION, low + 1):
         tokens = max(low + 1, round(min(low * growth, math.sqrt(low * high))))
         growth = min(growth**4, MOST_TOKENS)
-        tried = plan_at(tokens)
-        if tried.fits:
+        if _plan_at(config, describe, plan, tokens).fits:
             low = tokens
-            fitting = tried
         else:
             high = tokens
-    return fitting
+    return low
 
 
 def longest_row(config: RunConfig, describe: Describe, plan: Plan) -> tuple[int | None, str]:
@@ -47,16 +43,18 @@ def longest_row(config: RunConfig, describe: Describe, plan: Plan) -> tuple[int 
     if math.isinf(min(plan.machine.gpu_bytes, plan.machine.host_bytes)):
         return None, ""
     workload = plan.estimator.workload
-    tokens = workload.rollouts.prompt_tokens if workload.rollouts else 1
-    placements = [placement for placement, _ in PlacementSearch(config, describe, plan.machine).ladder()]
-    most_tokens = 0
+    too_few = workload.rollouts.prompt_tokens if workload.rollouts else 1
+    search = PlacementSearch(config, describe, plan.machine)
+    chosen = {name: getattr(config, name) for name in search.options}
+    placements = [*(placement for placement, _ in search.ladder()), chosen]
+    tokens = workload.sequence_tokens if plan.fits else 0
     for placement in reversed(placements):
-        longer = _longest(placed(config, placement), describe, plan, math.ceil(max(tokens, most_tokens) / NEARLY))
-        most_tokens = longer.estimator.workload.sequence_tokens if longer else most_tokens
-    for placement in placements if most_tokens else []:
-        longest = _longest(placed(config, placement), describe, plan, max(tokens + 1, int(most_tokens * NEARLY)))
-        if longest:
-            return longest.estimator.workload.sequence_tokens, _in_words(longest, placement)
+        least_tokens = math.ceil(max(too_few, tokens) * PRECISION)
+        tokens = max(tokens, _most_tokens(placed(config, placement), describe, plan, least_tokens))
+    for placement in placements if tokens else []:  # The plainest that takes such a row is named.
+        longest = _plan_at(placed(config, placement), describe, plan, tokens)
+        if longest.fits:
+            return tokens, _in_words(longest, placement)
     return 0, ""
 
 
