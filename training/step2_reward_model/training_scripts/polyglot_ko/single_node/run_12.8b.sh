@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Step 2 with EleutherAI/polyglot-ko-12.8b, on one node. Run it from training/step2_reward_model:
 #   bash training_scripts/polyglot_ko/single_node/run_12.8b.sh [OUTPUT] [ZERO_STAGE] [flags for main.py]
-# Planned peak: 68 of 79 GiB per GPU, and 26 GiB of host RAM per node (estimates).
+# Planned peak: 71 of 79 GiB per GPU, and 26 GiB of host RAM per node (estimates).
 helper=${0%/training_scripts/*}/training_scripts/launch.sh; [[ -f $helper ]] || helper=training_scripts/launch.sh
 source "$helper" || { echo "Run this launcher from its step's folder." >&2; exit 2; }
 
