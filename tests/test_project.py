@@ -106,9 +106,8 @@ def test_a_terminal_gets_one_rounded_line_an_update_and_a_pipe_also_the_original
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     tiny.run("sft", **supervised, print_loss=True)
     out = capsys.readouterr().out
-    assert (
-        len(re.findall(r"(?m)^Update \d/2  loss \d\.\d{1,3} +grad_norm \S+ +\S+ s$", out)) == 2 and "Epoch" not in out
-    )
+    line = r"(?m)^Update \d/2  loss \d\.\d{1,3} +grad_norm \S+ +\S+ s(, \S+ s left)?$"
+    assert len(re.findall(line, out)) == 2 and "Epoch" not in out
 
 
 def test_a_mistake_exits_2_with_no_traceback_and_score_prints_only_numbers(reward):

@@ -278,11 +278,11 @@ def test_fusing_keeps_aside_no_more_than_rounding_to_nearest_would(tmp_path, mon
         assert 0 < sum(counts) < 1.1 * by_nearest
 
 
-def test_fusing_makes_no_temporary_near_a_matrixs_size_and_waits_for_the_host_once(tmp_path):
-    folder = tiny.language_model(tmp_path, hidden_size=128, intermediate_size=128)
+def test_fusing_makes_no_temporary_near_a_large_matrixs_size_and_waits_for_the_host_once(tmp_path):
+    folder = tiny.language_model(tmp_path, hidden_size=128, intermediate_size=2**14)
     model = models.load(folder, torch.bfloat16, lora_dim=4, lora_scope="dense")
     models.move_adapters(model)
     with Operations() as operations, fused(model, 2**30):
         pass
-    assert operations.largest_new <= 128 * 128 * 2 / 4
+    assert operations.largest_new <= 128 * 2**14 * 2 / 4
     assert not {"_local_scalar_dense", "nonzero"} & set(operations.names) and operations.names.count("stack") == 1
