@@ -8,9 +8,9 @@ from transformers import GenerationConfig
 
 from dschat.utils.chunks import Chunks
 from dschat.utils.configs import ComputeConfig
+from dschat.utils.data.columns import template_columns
 from dschat.utils.data.conversation import Conversation, message
 from dschat.utils.data.format import Example, Format, fill_template
-from dschat.utils.data.layout import template_columns
 from dschat.utils.data.purposes import PROMPTS
 from dschat.utils.data.tokenizing import RowEncoder
 from dschat.utils.engine.building import Builder

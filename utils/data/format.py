@@ -10,6 +10,7 @@ from typing import Any
 
 from dschat.utils import log
 from dschat.utils.data.chat_template import ChatTemplate
+from dschat.utils.data.columns import template_columns, text_of
 from dschat.utils.data.conversation import (
     REPLY_CUE,
     Conversation,
@@ -20,7 +21,6 @@ from dschat.utils.data.conversation import (
     is_dialogue,
     message,
 )
-from dschat.utils.data.layout import template_columns, text_of
 from dschat.utils.data.turns import Answered, Turns
 from dschat.utils.errors import UserError, brief
 from dschat.utils.flags.shared import DataFlags

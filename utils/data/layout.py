@@ -1,15 +1,33 @@
-"""Which columns of a table hold what, and the `Conversation` that each row makes."""
+"""Which part of a `Conversation` each column of a table gives, and the `Conversation` that each row makes."""
 
-import itertools
 import json
-import math
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from dschat.utils import log
+from dschat.utils.data.columns import (
+    BAD_LABELS,
+    BAD_WORDS,
+    CHAT_NAMES,
+    CONTEXT_NAMES,
+    EXTRA_NAMES,
+    GOOD_LABELS,
+    LABEL_NAMES,
+    MOST_COLUMNS_SHOWN,
+    USUAL_NAMES,
+    ColumnSurvey,
+    column_key,
+    field_of,
+    flattened,
+    known_names,
+    read_cell,
+    spelled_label,
+    template_columns,
+    text_of,
+    usual_names,
+)
 from dschat.utils.data.conversation import (
     CONTINUES,
     REPLY_CUE,
@@ -25,191 +43,6 @@ from dschat.utils.data.folders import listed
 from dschat.utils.data.text_lines import Row
 from dschat.utils.errors import UserError
 from dschat.utils.flags.shared import DataFlags
-from dschat.utils.model.files.saved_template import PLACEHOLDER
-
-CHAT_NAMES = ("messages", "conversations", "conversation")
-# For each part, groups of names in order of preference. Two names of one group in one file are ambiguous.
-USUAL_NAMES: dict[str, list[tuple[str, ...]]] = {
-    "prompt": [("prompt",), ("question", "instruction"), CHAT_NAMES, ("input",), ("problem", "query"), ("text",)],
-    "chosen": [
-        ("chosen",),
-        ("answer", "response", "output", "completion"),
-        ("preferred_output", "chosen_response"),
-        ("solution",),
-    ],
-    "rejected": [("rejected",), ("non_preferred_output", "rejected_response")],
-}
-EXTRA_NAMES = {
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "tools": ("tools", "functions"),
-    "template arguments": ("chat_template_kwargs",),
-}
-# For each name of a prompt column, the columns that hold more of the question.
-CONTEXT_NAMES = {"instruction": ("input", "context"), "question": ("context",)}
-LABEL_NAMES = ("label", "kto_tag", "thumbs", "thumb", "feedback")
-GOOD_LABELS = {"true", "1", "1.0", "+1", "up", "thumbs_up", "good", "like", "desirable", "chosen", "👍"}
-BAD_WORDS = {"false", "down", "thumbs_down", "bad", "dislike", "undesirable", "rejected", "👎", "-1", "-1.0"}
-BAD_LABELS = BAD_WORDS | {"0", "0.0"}  # a zero may also be a class, so it proves less than a bad word does
-EMPTY_VALUES: tuple[object, ...] = (None, {}, "[]", "{}")
-MOST_COLUMNS_SHOWN = 40
-
-
-def _key(column: str | None) -> str:
-    """The form in which the names of columns are compared."""
-    return (column or "").strip().lower()
-
-
-def _usual_names(part: str) -> list[str]:
-    return [name for group in USUAL_NAMES[part] for name in group]
-
-
-def template_columns(template: str | None) -> list[str]:
-    """The names that a prompt template has in braces."""
-    return [name for name in PLACEHOLDER.findall(template or "") if name]
-
-
-def known_names(flags: DataFlags, template: str | None) -> set[str]:
-    """The lower-case names of all columns that may hold a prompt or an answer, or that the template uses."""
-    usual = [name for part in USUAL_NAMES for name in _usual_names(part)]
-    given = [flags.prompt_column, flags.chosen_column, flags.rejected_column, *template_columns(template)]
-    return {_key(name) for name in [*usual, *given] if name}
-
-
-def field_of(row: Row, column: str | None) -> Any:
-    """The row's value in a column, whose name may be in any letter case. None if it is missing or empty."""
-    if column is None:
-        return None
-    if column in row:
-        value = row[column]
-    else:
-        key = _key(column)
-        value = next((row[name] for name in row if _key(name) == key), None)
-    is_nan = isinstance(value, float) and math.isnan(value)
-    return None if is_nan or value in ("", []) else value
-
-
-def text_of(place: str, row: Row, column: str | None) -> str:
-    """The row's value in a column, as text. A list or a mapping is refused."""
-    value = field_of(row, column)
-    if value is None:
-        return ""
-    if not isinstance(value, str | int | float):
-        raise UserError(f"{place}: the field {column!r} must be text, not {value!r:.60}.")
-    return json.dumps(value) if isinstance(value, bool) else str(value)
-
-
-def _label(value: Any) -> str:
-    """A label as `GOOD_LABELS` and `BAD_LABELS` spell it, such as thumbs_up for "Thumbs up"."""
-    return re.sub("[ -](?=[a-z])", "_", _key(str(value)))
-
-
-def _holds_messages(column: str, value: Any) -> bool:
-    if isinstance(value, str):
-        return _key(column) in CHAT_NAMES and value.lstrip().startswith("[")
-    first = value[0] if isinstance(value, list) else value
-    return isinstance(first, dict) and ("role" in first or "from" in first)
-
-
-def _kind(column: str, value: Any) -> str:
-    """Classes a value as "messages", "dialogue", "text" or "other"."""
-    if _holds_messages(column, value):
-        return "messages"
-    if not isinstance(value, str):
-        return "other"
-    return "dialogue" if is_dialogue(value) else "text"
-
-
-def _read_cell(place: str, row: Row, column: str | None) -> str | Messages:
-    """Reads a prompt or an answer, which is either text or messages."""
-    value = field_of(row, column)
-    if column and value is not None and _holds_messages(column, value):
-        if isinstance(value, str):
-            value = structured(place, column, value)
-        return read_messages(place, column, value)
-    if not isinstance(value, str | int | float | None):
-        raise UserError(
-            f"{place}: the field {column!r} must be text, or messages with a role and content, not {value!r:.60}."
-        )
-    return text_of(place, row, column)
-
-
-def _flattened(row: Row) -> Row:
-    """Lifts the messages and the tools out of `input`, where OpenAI's preference files keep them."""
-    inner = row.get("input")
-    if isinstance(inner, dict) and "messages" in inner:
-        return {name: value for name, value in row.items() if name != "input"} | inner
-    return row
-
-
-class ColumnSurvey:
-    """What a pass over all the rows of a table has found in its columns."""
-
-    def __init__(self, name: str, rows: Iterable[Row], *, known: set[str], label_names: Iterable[str]) -> None:
-        self.name = name
-        self.kinds: dict[str, set[str]] = {}  # by column: the kinds of its values that are not empty
-        self.labels: dict[str, set[str]] = {_key(name): set() for name in label_names}  # by column: its first labels
-        self._known = known
-        self._spellings: dict[str, list[str]] = {}  # by key: the names under which the rows have that column
-        self._clashes: set[str] = set()  # the columns of rows in which two names differ only in case
-        self._starts_with: dict[tuple[str, str], bool] = {}
-        for row in rows:
-            self._note_values(row)
-            self._note_prefixes(row)
-
-    def _note_values(self, row: Row) -> None:
-        if len({_key(name) for name in row}) < len(row):
-            self._clashes.update(row)
-        for name in row:
-            if name not in self.kinds:
-                self.kinds[name] = set()
-                self._spellings.setdefault(_key(name), []).append(name)
-            value = field_of(row, name)
-            if value in EMPTY_VALUES:
-                continue
-            self.kinds[name].add(_kind(name, value))
-            labels = self.labels.get(_key(name))
-            if labels is not None and len(labels) <= len(GOOD_LABELS | BAD_LABELS):
-                labels.add(_label(value))
-
-    def _note_prefixes(self, row: Row) -> None:
-        texts = {_key(name): text for name, text in row.items() if _key(name) in self._known and isinstance(text, str)}
-        for (name, text), (other, prefix) in itertools.permutations(texts.items(), 2):
-            if text and prefix and self._starts_with.get((name, other), True):
-                self._starts_with[name, other] = len(text) > len(prefix) and text.startswith(prefix)
-
-    def always_starts_with(self, column: str | None, other: str | None) -> bool:
-        """Whether the text in `column` goes on from the text in `other`, in every row that has both."""
-        return self._starts_with.get((_key(column), _key(other)), False)
-
-    def named(self, name: str) -> str | None:
-        """The table's spelling of the column `name`. None if the table has no such column."""
-        spellings = self._spellings.get(_key(name), [])
-        if name in spellings:
-            return name
-        if len(spellings) > 1 and self._clashes.issuperset(spellings):
-            raise UserError(f"{self.name} has the columns {spellings}, which differ only in case. Rename one.")
-        return spellings[0] if spellings else None
-
-    def holds(self, column: str | None, *kinds: str) -> bool:
-        """Whether the column has a value of any of these kinds. With no kinds given, any value counts."""
-        if not column:
-            return False
-        found: set[str] = set()
-        for spelling in self._spellings.get(_key(column), []):
-            found |= self.kinds[spelling]
-        return bool(found.intersection(kinds) if kinds else found)
-
-    def first_filled(self, names: Iterable[str]) -> str | None:
-        """The first of these columns that has a value in some row."""
-        for name in names:
-            column = self.named(name)
-            if self.holds(column):
-                return column
-        return None
-
-    def listing(self) -> str:
-        return listed(self.kinds, MOST_COLUMNS_SHOWN)
 
 
 class Layout:
@@ -234,7 +67,7 @@ class Layout:
         self.may_lack_prompt = may_lack_prompt  # where an environment gives the task
         self.columns = ColumnSurvey(
             name,
-            (_flattened(row) for row in rows),
+            (flattened(row) for row in rows),
             known=known_names(flags, template),
             label_names=(*LABEL_NAMES, flags.label_column or ""),
         )
@@ -256,7 +89,7 @@ class Layout:
         self.extras = {part: self.columns.first_filled(names) for part, names in EXTRA_NAMES.items()}
         self.label = self._find_label()
         self.answers_repeat_prompt = self._answers_start_with_prompt()
-        self.is_document = _key(self.prompt) == "text" and not self.chosen
+        self.is_document = column_key(self.prompt) == "text" and not self.chosen
         self._refuse_what_is_missing()
 
     def _find(self, part: str, is_needed: bool) -> str | None:
@@ -296,7 +129,7 @@ class Layout:
         """Finds the columns that hold more of the question, such as Alpaca's input and Dolly's context."""
         if self.flags.prompt_column:
             return []
-        return self._present(CONTEXT_NAMES.get(_key(self.prompt), ()))
+        return self._present(CONTEXT_NAMES.get(column_key(self.prompt), ()))
 
     def _answers_start_with_prompt(self) -> bool:
         filled = [column for column in (self.chosen, self.rejected) if self.columns.holds(column)]
@@ -312,7 +145,7 @@ class Layout:
             column = self.columns.first_filled(LABEL_NAMES)
         if not column or column == self.chosen or not self.needed:
             return None
-        labels = self.columns.labels[_key(column)]
+        labels = self.columns.labels[column_key(column)]
         others = sorted(labels - GOOD_LABELS - BAD_LABELS)
         if others and (given or labels & BAD_WORDS):
             raise UserError(
@@ -343,7 +176,7 @@ class Layout:
             raise self._missing("chosen", "answer")
 
     def _missing(self, part: str, what: str) -> UserError:
-        usual = ", ".join(_usual_names(part))
+        usual = ", ".join(usual_names(part))
         return UserError(
             f"{self.name} has no field for the {what}. Looked for: {usual}. Found: {self.columns.listing()}. "
             f"Name it with --{part}_column."
@@ -361,8 +194,8 @@ class Layout:
             shapes_prompt = not self.prompt or self.columns.holds(column, "messages")
             if index < self.needed or shapes_prompt:
                 used.append(column)
-        used_keys = {_key(column) for column in used if column}
-        return [column for column in self.columns.kinds if _key(column) not in used_keys]
+        used_keys = {column_key(column) for column in used if column}
+        return [column for column in self.columns.kinds if column_key(column) not in used_keys]
 
     def _describe_prompt(self) -> str:
         if self.template:
@@ -404,7 +237,7 @@ class Layout:
         answers = []
         for index, column in enumerate((self.chosen, self.rejected)):
             try:
-                answers.append(_read_cell(place, row, column))
+                answers.append(read_cell(place, row, column))
             except UserError:
                 if index < self.needed:
                     raise
@@ -425,15 +258,15 @@ class Layout:
     def conversation(self, place: str, row: Row) -> Conversation:
         """Reads a row of the table. `place` names the row in errors."""
         reward_columns = {name: value for name, value in row.items() if name != self.prompt or not self.needs_prompt}
-        row = _flattened(row)
+        row = flattened(row)
         answers = self._read_answers(place, row)
         prompt: str | Messages = ""
         if self.needs_prompt or not self.columns.holds(self.prompt, "other"):
-            prompt = _read_cell(place, row, self.prompt)
+            prompt = read_cell(place, row, self.prompt)
         if self.answers_repeat_prompt and isinstance(prompt, str):
             answers = [answer.removeprefix(prompt) if isinstance(answer, str) else answer for answer in answers]
         if not (prompt and answers[0]):
-            prompt = _read_cell(place, row, self.chat) or prompt
+            prompt = read_cell(place, row, self.chat) or prompt
 
         tools = self._read_extra(place, row, "tools")
         arguments = self._read_extra(place, row, "template arguments") or {}
@@ -445,7 +278,7 @@ class Layout:
             context=self._read_context(place, row),
             tools=read_tools(place, "tools", tools) if tools else None,
             template_kwargs=arguments,
-            is_unwanted=bool(self.label) and _label(field_of(row, self.label)) in BAD_LABELS,
+            is_unwanted=bool(self.label) and spelled_label(field_of(row, self.label)) in BAD_LABELS,
             row=row,
             columns=reward_columns,
             place=place,
@@ -495,7 +328,7 @@ class Layout:
         if any(isinstance(answer, list) and answer and answer[0]["role"] != "assistant" for answer in answers):
             return False
         arguments = json.loads(self.flags.chat_template_kwargs or "{}") | draft.template_kwargs
-        is_prompt = _key(self.prompt) == "prompt" and not self.chat and (any(answers) or not self.needed)
+        is_prompt = column_key(self.prompt) == "prompt" and not self.chat and (any(answers) or not self.needed)
         return bool(arguments.get(CONTINUES, is_prompt))
 
     def _whole_chat(self, draft: Conversation, given: Messages, answer: Any) -> Messages:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from dschat.utils import log
+from dschat.utils.data.columns import template_columns
 from dschat.utils.data.conversation import Conversation, message
 from dschat.utils.data.format import Format
-from dschat.utils.data.layout import template_columns
 from dschat.utils.data.purposes import Purpose
 from dschat.utils.data.tokenizing import RowEncoder
 from dschat.utils.errors import UserError

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from dschat.utils import log
+from dschat.utils.data.columns import known_names
 from dschat.utils.data.conversation import Conversation
 from dschat.utils.data.files import EXCEL_SUFFIXES, TABLE_SUFFIXES, is_saved_dataset, load_splits, read_rows
 from dschat.utils.data.folders import EVAL_SPLITS, files_by_split, listed
 from dschat.utils.data.format import Example, Format
-from dschat.utils.data.layout import Layout, known_names
+from dschat.utils.data.layout import Layout
 from dschat.utils.data.named import LOCAL_JSON, NAMED_SETS, NamedSet, named_set
 from dschat.utils.data.table_rows import data_sheets, excel_rows
 from dschat.utils.data.text_lines import PlacedRows, Row, kind_of
