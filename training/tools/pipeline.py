@@ -7,7 +7,6 @@ import argparse
 import os
 import re
 import shlex
-import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -21,6 +20,7 @@ from dschat.utils.flags.parser import short_name
 from dschat.utils.flags.settings_file import from_anywhere, read_settings
 from dschat.utils.flags.shared import ORIGINAL_SPLIT
 from dschat.utils.job.ending import Ending, read_ending
+from dschat.utils.job.launching import hand_signals_to
 from dschat.utils.runtime.checkpoints import list_checkpoints
 from dschat.utils.runtime.output_folder import finished_run, holds_a_model, refuse_checkpoints
 
@@ -276,8 +276,7 @@ def _run_launcher(command: list[str], folder: Path, environment: dict[str, str])
     read_end, write_end = os.pipe()
     process = subprocess.Popen(command, cwd=folder, env=environment, pass_fds=[write_end])
     os.close(write_end)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda received, _: process.send_signal(received))
+    hand_signals_to(process)
     with open(read_end) as pipe:
         pipe.read()
     return process.wait()

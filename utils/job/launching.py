@@ -37,13 +37,19 @@ def _run_launcher(arguments: list[str]) -> int:
     """Passes stop signals on, and returns the exit status. After a signal, the launcher's own is always 1."""
     command = [sys.executable, "-m", LAUNCHER, *arguments]
     launcher = subprocess.Popen(command, env=os.environ | {"PYTHONUNBUFFERED": "1"})
+    received = hand_signals_to(launcher)
+    status = launcher.wait()
+    return 128 + received[0] if received else status
+
+
+def hand_signals_to(process: subprocess.Popen[bytes]) -> list[int]:
+    """From now on, SIGTERM and Ctrl-C go to that process. The list that is returned collects their numbers."""
     received = []
 
     def pass_on(number: int, _: object) -> None:
         received.append(number)
-        launcher.terminate()
+        process.send_signal(number)
 
     signal.signal(signal.SIGTERM, pass_on)
     signal.signal(signal.SIGINT, pass_on)
-    status = launcher.wait()
-    return 128 + received[0] if received else status
+    return received
