@@ -106,8 +106,9 @@ def test_a_terminal_gets_one_rounded_line_an_update_and_a_pipe_also_the_original
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     tiny.run("sft", **supervised, print_loss=True)
     out = capsys.readouterr().out
-    line = r"(?m)^Update \d/2  loss \d\.\d{1,3} +grad_norm \S+ +\S+ s(, \S+ s left)?$"
-    assert len(re.findall(line, out)) == 2 and "Epoch" not in out
+    line = r"Update \d/2  loss \d\.\d{1,3} +grad_norm \S+ +\S+ s"
+    first, last = re.findall(r"(?m)^Update .*", out)
+    assert re.fullmatch(rf"{line}, \S+ s left", first) and re.fullmatch(line, last) and "Epoch" not in out
 
 
 def test_a_mistake_exits_2_with_no_traceback_and_score_prints_only_numbers(reward):
