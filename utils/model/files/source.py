@@ -149,7 +149,7 @@ class ModelSource:
         if self.is_local:
             path = Path(self.name, filename)
             return path if path.exists() else None
-        if self.known_shape:  # Its plan downloads nothing, but reads a tokenizer that is here.
+        if self.known_shape:  # Its plan takes only what is in the cache, such as a tokenizer.
             cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
             return Path(cached) if isinstance(cached, str) else None
         return self._download(filename)
