@@ -6,7 +6,7 @@ LINKED_FOLDERS = ["step2_reward_model_finetuning", "utils", "utils.*"]
 
 setup(
     package_dir={"dschat": "training", "dschat.utils": "utils"},
-    package_data={"dschat.utils.model.files": ["shapes.json"], "dschat.tools": ["report.html"]},
+    package_data={"dschat.utils.model.files": ["shapes.json"], "dschat.tools": ["*.html"]},
     packages=[
         "dschat",
         "dschat.utils",

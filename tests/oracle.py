@@ -159,15 +159,48 @@ def reward(flags, rows, drawn):
 
 
 def dpo(flags, rows, drawn):
-    """Rafailov et al. 2023, equation 7, with the label noise of conservative DPO."""
+    """Rafailov et al. 2023, equation 7, with the label noise of conservative DPO; and IPO and SimPO, on means."""
+    if flags.preference_loss == "kto":
+        return kto(flags, rows, drawn)
     model, reference = Policy(flags.model_name_or_path), Policy(flags.model_name_or_path)
     texts = [(prompt + answer + [EOS])[: flags.max_seq_len] for prompt, *answers in rows for answer in answers]
     mask = mask_from([len(prompt) for prompt, *answers in rows for _ in answers], texts)
 
     def loss():
-        chosen, rejected = ((model(texts) - reference(texts).detach()) * mask).sum(1).view(-1, 2).T
+        logprobs = model(texts)
+        ratios = logprobs if flags.preference_loss == "simpo" else logprobs - reference(texts).detach()
+        lengths = 1 if flags.preference_loss == "dpo" else mask.sum(1)
+        chosen, rejected = ((ratios * mask).sum(1) / lengths).view(-1, 2).T
         margin, noise = flags.beta * (chosen - rejected), flags.label_smoothing
-        return -((1 - noise) * F.logsigmoid(margin) + noise * F.logsigmoid(-margin)).mean()
+        if flags.preference_loss == "simpo":
+            margin = margin - flags.simpo_gamma
+        terms = -((1 - noise) * F.logsigmoid(margin) + noise * F.logsigmoid(-margin))
+        if flags.preference_loss == "ipo":
+            terms = (chosen - rejected - 1 / (2 * flags.beta)) ** 2
+        return terms.mean() - flags.sft_weight * logprobs[::2][mask[::2]].mean()
+
+    return train_on_rows(model, loss, flags, rows, drawn)
+
+
+def kto(flags, pairs, drawn):
+    """Ethayarajh et al. 2024. Each prompt is mismatched with the answer of the row before it in the epoch's order."""
+    model, reference = Policy(flags.model_name_or_path), Policy(flags.model_name_or_path)
+    rows = [(prompt, answer + [EOS], not place) for prompt, *answers in pairs for place, answer in enumerate(answers)]
+    orders = (np.random.RandomState([1234, epoch]).permutation(len(rows)) for epoch in range(99))
+
+    def sums(prompts, answers):
+        texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+        mask = mask_from([len(prompt) for prompt in prompts], texts)
+        return (model(texts) * mask).sum(1), (reference(texts).detach() * mask).sum(1), mask.sum(1)
+
+    def loss():
+        prompts, answers, labels = zip(*(rows[index] for index in next(orders)), strict=True)
+        now, start, _ = sums(prompts, answers[-1:] + answers[:-1])
+        baseline = (now - start).mean().detach().clamp(min=0)
+        (now, start, lengths), is_good = sums(prompts, answers), torch.tensor(labels)
+        good = (flags.desirable_weight or 1) * (1 - torch.sigmoid(flags.beta * (now - start - baseline)))
+        bad = (flags.undesirable_weight or 1) * (1 - torch.sigmoid(flags.beta * (baseline - now + start)))
+        return torch.where(is_good, good, bad).mean() - flags.sft_weight * now[is_good].sum() / lengths[is_good].sum()
 
     return train_on_rows(model, loss, flags, rows, drawn)
 

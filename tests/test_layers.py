@@ -94,5 +94,6 @@ def test_utils_knows_no_recipe_by_name():
     assert {module for module, _ in named} <= {
         "utils.data.blocks",
         "utils.data.purposes",
+        "utils.migrations",
         "utils.rl.reporting.logs",
     }  # stored names

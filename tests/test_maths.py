@@ -2,7 +2,7 @@ import pytest
 import tiny
 import torch
 
-from dschat.step2_dpo_finetuning.main import dpo_loss
+from dschat.step2_dpo_finetuning.losses import dpo_loss
 from dschat.step2_reward_model.main import compared_positions, pair_loss
 from dschat.step3_rlhf_finetuning import ppo_math
 from dschat.utils.data.tokenizing import common_prefix

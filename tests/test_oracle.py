@@ -34,10 +34,12 @@ SUPERVISED = EVERY_STEP | TUNING | {
     "dropout": None, "lora_learning_rate": 2e-4,
 }  # fmt: skip
 DPO_RATES = {"learning_rate": 1e-6, "lora_learning_rate": 1e-5}
+PREFERENCES = {"preference_loss": "dpo", "sft_weight": 0, "simpo_gamma": 0.5}
+PREFERENCES |= {"desirable_weight": None, "undesirable_weight": None}
 DEFAULTS = {
     "sft": SUPERVISED | {"answer_only_loss": False, "loss_on": "assistant"},
     "reward": SUPERVISED | {"learning_rate": 5e-5},
-    "dpo": SUPERVISED | {"beta": 0.1, "label_smoothing": 0, "dropout": 0} | DPO_RATES,
+    "dpo": SUPERVISED | {"beta": 0.1, "label_smoothing": 0, "dropout": 0} | DPO_RATES | PREFERENCES,
     "rlhf": EVERY_STEP | {f"{role}_{name}": value for role in ("actor", "critic") for name, value in TUNING.items()} | {
         "actor_learning_rate": 9.65e-6, "critic_learning_rate": 5e-6, "value_head_learning_rate": 1e-3,
         "num_warmup_steps": 100, "critic_warmup_steps": 0, "per_device_generation_batch_size": 16,
@@ -66,7 +68,8 @@ NOT_IN_THE_MATHS = """
     status_file prompt_format system_prompt chat_template chat_template_kwargs long_rows keep_best reward_workers
     reward_retries eval_samples tools environment max_turns tool_timeout tool_workers train_experts
     hold_out label_column template_date save_minutes lora_start answer_only_loss response_template episode_threads
-    draft_tokens gpus offload_inputs tile_tokens
+    draft_tokens gpus offload_inputs tile_tokens keep min_score
+    judge_model judge_url judge_rubric judge_timeout judge_retries judge_concurrency
 """
 WITH_A_TEST_OF_THEIR_OWN = {"round_tokens", "rope_scaling"}
 
@@ -95,6 +98,14 @@ CASES = {
     "dpo": ("dpo", IN_FULL | {"beta": 0.7, "label_smoothing": 0.2}),
     "dpo lora": ("dpo", ONLY_LORA | {"only_optimize_lora": False, "max_grad_norm": 1.0}),
     "dpo only lora": ("dpo", ONLY_LORA | ADAM),
+    "dpo with sft": ("dpo", IN_FULL | {"sft_weight": 0.3}),
+    "normalized": ("dpo", IN_FULL | {"preference_loss": "normalized", "beta": 3}),
+    "ipo": ("dpo", IN_FULL | {"preference_loss": "ipo", "beta": 2}),
+    "simpo": ("dpo", IN_FULL | {"preference_loss": "simpo", "beta": 2, "simpo_gamma": 1.5, "label_smoothing": 0.1}),
+    "kto": ("dpo", ROWS | {
+        "preference_loss": "kto", "beta": 0.5, "desirable_weight": 2, "undesirable_weight": 0.7, "sft_weight": 0.2,
+        "per_device_train_batch_size": 6, "max_steps": 4, "data_split": None,
+    }),
     "ppo waiting": ("rlhf", PPO | {"generation_batches": 2, "cliprange": 0.05, "greedy": True}),
     "ppo": ("rlhf", PPO),
     "ppo reused": ("rlhf", PPO | ADAM | {

@@ -21,7 +21,8 @@ BEFORE_THEIR_FLAGS = {
     "lora_start": "original",
     "loss_on": "all",
 }
-FACTS_BEFORE_THEIR_FLAGS = {"--rope_scaling": None}  # of those by which a checkpoint knows its run
+# The same, of the facts by which a checkpoint knows its run.
+FACTS_BEFORE_THEIR_FLAGS = {"--rope_scaling": None, "--preference_loss": "dpo", "--sft_weight": 0.0}
 # The entries that a manifest may lack, with what they stood at before they were written down.
 MANIFEST_DEFAULTS: dict[str, Any] = {
     "best": None,

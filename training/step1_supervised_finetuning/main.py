@@ -61,6 +61,9 @@ class SFTConfig(SupervisedConfig):
     )
     answer_only_loss: bool = flag(False, "The same as --loss_on answer.")
 
+    _logs = Topic.LOGS
+    save_rollouts: bool = flag(False, "Keep a few answers from before and after training, for the report.")
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.eot_token != EOT_TOKEN and not self.add_eot_token:

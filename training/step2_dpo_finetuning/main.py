@@ -1,10 +1,15 @@
-"""Direct preference optimization: raise the chosen answer and lower the rejected one, relative to the start."""
+"""Direct preference optimization and its kin: raise the better answers and lower the worse, relative to the start.
+
+The flags are in flags.py, and the losses in losses.py.
+"""
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
 
 if __name__ == "__main__":  # run as part of this checkout, installed or not
     sys.path.insert(0, str(Path(__file__, "../../..").resolve()))
@@ -12,7 +17,7 @@ if __name__ == "__main__":  # run as part of this checkout, installed or not
 
     run_script(__file__)
 
-import torch.nn.functional as F
+import numpy as np
 from torch import Tensor
 
 from dschat.api import (
@@ -25,86 +30,139 @@ from dschat.api import (
     SupervisedConfig,
     SupervisedInputs,
     SupervisedRun,
-    Topic,
     Trainer,
-    flag,
-    flag_of,
+    log,
+    on_device,
     purposes,
     started,
 )
 
+from .flags import DPOConfig
+from .losses import dpo_loss, ipo_loss, kto_loss, sft_loss, simpo_loss
 
-@dataclass(frozen=True, kw_only=True)
-class DPOConfig(SupervisedConfig):
-    """Fine-tunes a language model directly on pairs of a chosen and a rejected answer."""
 
-    command = "dpo"
-    rates = {"": (1e-6, 1e-5)}
+class RowInfo(NamedTuple):
+    """What a row's loss needs beside its log-probs. All that depends on other rows is from the whole update."""
 
-    dropout: float | None = flag_of(SupervisedConfig, "dropout", 0.0)  # or the model would differ from its reference
-
-    _loss = Topic.LOSS
-    beta: float = flag(
-        0.1, "Scales the log-ratios to the reference; higher keeps the model closer to its start.", above=0
-    )
-    label_smoothing: float = flag(
-        0.0, "Share of the pairs that are taken to be the wrong way round.", at_least=0, at_most=1
-    )
-
-    _memory = Topic.MEMORY
-    offload_reference_model: bool = flag(
-        None, "Keep the reference's own weights in host RAM between passes. Default: planned."
-    )
-
-    _no_effect = Topic.NO_EFFECT
-    num_padding_at_beginning: int = flag(1, "lengths mark the end of each text.", no_effect=True)
+    is_good: bool  # of the row's first answer
+    sft_length: float  # the tokens of all chosen or good answers, over the number of rows
+    kl: float  # KTO's estimate of how far the model has moved
 
 
 def read_inputs(config: DPOConfig) -> SupervisedInputs:
-    return SupervisedInputs(config, purposes.PREDICTED_PAIRS, with_reference=True)
+    if config.preference_loss == "kto":
+        return SupervisedInputs(config, purposes.RATED_ANSWERS, with_reference=True, extra_passes=2)
+    # What two answers start with cancels out of a difference of sums, and out of nothing else.
+    purpose = purposes.WHOLE_ANSWER_PAIRS if config.takes_means or config.sft_weight else purposes.PREDICTED_PAIRS
+    return SupervisedInputs(config, purpose, with_reference=config.has_reference)
 
 
-def to_data(trainer: Trainer, rows: Sequence[Encoded]) -> list[Datum]:
-    """Each pair with the reference's log-probs. The assistant's tokens count, from the first difference on."""
-    assert trainer.reference
-    pairs = [
-        Datum([row.tokens, row.rejected], [row.loss_positions(), row.loss_positions(rejected=True)]) for row in rows
-    ]
-    predictions = trainer.reference.forward(pairs, "reference pass")
+def to_data(trainer: Trainer, rows: Sequence[Encoded], kl: float = 0.0) -> list[Datum]:
+    """Each pair or single answer, with the log-probs of any reference. Only the assistant's tokens count."""
+    sft_length = fmean(len(row.loss_positions()) if row.is_good else 0 for row in rows) or 1.0
+    data = []
+    for row in rows:
+        positions = (
+            [row.loss_positions(), row.loss_positions(rejected=True)] if row.rejected else [row.loss_positions()]
+        )
+        data.append(Datum(row.texts, positions, info=RowInfo(row.is_good, sft_length, kl)))
+    if not trainer.reference:
+        return data
+    predictions = trainer.reference.forward(data, "reference pass")
     return [
-        replace(pair, arrays={"ref_logprobs": prediction.logprobs})
-        for pair, prediction in zip(pairs, predictions, strict=True)
+        replace(datum, arrays={"ref_logprobs": prediction.logprobs})
+        for datum, prediction in zip(data, predictions, strict=True)
     ]
 
 
-def dpo_loss(chosen_rewards: Tensor, rejected_rewards: Tensor, label_smoothing: float) -> Tensor:
-    """The loss of each pair. An answer's reward is beta times its summed log-ratio to the reference."""
-    margin = chosen_rewards - rejected_rewards
-    return -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
+def estimate_kl(trainer: Trainer, rows: Sequence[Encoded], config: SupervisedConfig) -> float:
+    """KTO's reference point: the mean log-ratio of answers to the wrong prompts, and at least 0."""
+    assert trainer.reference
+    if len(rows) < 2:
+        return 0.0
+    data = []
+    for row, other in zip(rows, [rows[-1], *rows[:-1]], strict=True):
+        tokens = (row.tokens[: row.start] + other.tokens[other.start :])[: config.max_seq_len]
+        data.append(Datum([tokens], [range(row.start, len(tokens))]))
+    now, at_start = (
+        fmean(float(prediction.logprobs[0].sum()) for prediction in model.forward(data, "pass for KTO's KL"))
+        for model in (trainer, trainer.reference)
+    )
+    return max(0.0, now - at_start)
 
 
-def compute_losses(batch: Batch, config: DPOConfig) -> dict[str, Loss]:
-    """Each loss and metric is logged and evaluated under its name, and the model trains on the sum of the losses."""
-    log_ratios = batch.sums(batch.logprobs) - batch.sums(batch.array("ref_logprobs"))
-    chosen, rejected = (config.beta * log_ratios).view(-1, 2).unbind(1)
+def rewards_of(batch: Batch, config: DPOConfig) -> Tensor:
+    """One for each answer."""
+    log_ratios = batch.sums(batch.logprobs)
+    if config.has_reference:
+        log_ratios = log_ratios - batch.sums(batch.array("ref_logprobs"))
+    if config.takes_means:
+        log_ratios = log_ratios / on_device(np.array(batch.lengths, np.float32), batch.device).clamp(min=1)
+    return config.beta * log_ratios
+
+
+def pair_losses(batch: Batch, config: DPOConfig) -> Loss:
+    chosen, rejected = rewards_of(batch, config).view(-1, 2).unbind(1)
+    if config.preference_loss == "ipo":
+        terms = ipo_loss(chosen, rejected, config.beta)
+    elif config.preference_loss == "simpo":
+        terms = simpo_loss(chosen, rejected, config.simpo_gamma, config.label_smoothing)
+    else:
+        terms = dpo_loss(chosen, rejected, config.label_smoothing)
     metrics = {"chosen_score": chosen, "rejected_score": rejected, "acc": chosen > rejected}
-    return {"loss": Loss(dpo_loss(chosen, rejected, config.label_smoothing), per="datum", metrics=metrics)}
+    return Loss(terms, per="datum", metrics=metrics)
+
+
+def thumb_losses(batch: Batch, config: DPOConfig, weights: tuple[float, float]) -> Loss:
+    rewards = rewards_of(batch, config)
+    labels = np.array([datum.info.is_good for datum in batch.data])
+    kl = batch.data[0].info.kl
+    terms = kto_loss(rewards, on_device(labels, batch.device), config.beta * kl, weights)
+    good = rewards[on_device(np.flatnonzero(labels), batch.device)]
+    bad = rewards[on_device(np.flatnonzero(~labels), batch.device)]
+    return Loss(terms, per="datum", metrics={"chosen_score": good, "rejected_score": bad})
+
+
+def compute_losses(batch: Batch, config: DPOConfig, kto_weights: tuple[float, float]) -> dict[str, Loss]:
+    """Each loss and metric is logged and evaluated under its name, and the model trains on the sum of the losses."""
+    is_kto = config.preference_loss == "kto"
+    losses = {"loss": thumb_losses(batch, config, kto_weights) if is_kto else pair_losses(batch, config)}
+    if config.sft_weight:
+        first_answers = batch.sums(batch.logprobs).view(len(batch.data), -1)[:, 0]
+        is_good = on_device(np.array([datum.info.is_good for datum in batch.data]), batch.device)
+        terms = sft_loss(first_answers * is_good, batch.data[0].info.sft_length)
+        losses["sft_loss"] = Loss(config.sft_weight * terms, per="datum")
+    return losses
 
 
 def describe(means: Mapping[str, float]) -> str:
-    return f"chosen: {means['chosen_score']}, rejected: {means['rejected_score']}, loss: {means['loss']}"
+    return f"chosen: {means.get('chosen_score')}, rejected: {means.get('rejected_score')}, loss: {means['loss']}"
+
+
+def weigh_thumbs(job: SupervisedRun, config: DPOConfig) -> tuple[float, float]:
+    good_rows, bad_rows = job.good_and_bad_rows
+    good_weight, bad_weight = config.kto_weights(good_rows, bad_rows)
+    log.say(
+        f"KTO has {good_rows:,} good answers, each with the weight {good_weight:.3g}, "
+        f"and {bad_rows:,} bad ones with {bad_weight:.3g}."
+    )
+    if not (good_rows and bad_rows):
+        log.warn(f"All answers are {'good' if good_rows else 'bad'}, so KTO has nothing to set them against.")
+    return good_weight, bad_weight
 
 
 def train(config: DPOConfig) -> None:
     inputs = read_inputs(config)
-    loss_fn = partial(compute_losses, config=config)
+    is_kto = config.preference_loss == "kto"
     with started(config) as run:
         job = SupervisedRun(run, inputs)
         trainer = job.trainer
+        loss_fn = partial(compute_losses, config=config, kto_weights=weigh_thumbs(job, config) if is_kto else (1, 1))
         for rows in job.batches(HeldOutLoss(partial(to_data, trainer), loss_fn, describe)):
-            means = trainer.forward_backward(to_data(trainer, rows), loss_fn)
+            kl = estimate_kl(trainer, rows, config) if is_kto else 0.0
+            means = trainer.forward_backward(to_data(trainer, rows, kl), loss_fn)
             step = trainer.optim_step()
-            job.record(means, step)
+            job.record(means | {"kl": kl} if is_kto else means, step)
         job.save()
 
 

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from dschat.tools.charts import charts, constants
+from dschat.tools.pages import write_page
 from dschat.tools.run_log import RunLog, differing_flags, overview
 from dschat.utils.errors import UserError
 from dschat.utils.flags.command_line import Parser
@@ -59,19 +58,15 @@ def _read_runs(folders: Sequence[Path]) -> list[RunLog]:
 
 def write_report(folders: Sequence[Path], file: Path) -> None:
     runs = _read_runs(folders)
-    template_text = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
-    page = jinja2.Template(template_text, autoescape=True).render(
+    write_page(
+        "report.html",
+        file,
         runs=runs,
         overview=overview(runs),
         flags=differing_flags(runs),
         constants=constants(runs),
         charts=list(charts(runs)),
     )
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"{file} cannot be written: {error.strerror}. Choose another place with --output.") from None
 
 
 def main(argv: Sequence[str]) -> None:

@@ -43,6 +43,13 @@ LABEL_NAMES = ("label", "kto_tag", "thumbs", "thumb", "feedback")
 GOOD_LABELS = {"true", "1", "1.0", "+1", "up", "thumbs_up", "good", "like", "desirable", "chosen", "👍"}
 BAD_WORDS = {"false", "down", "thumbs_down", "bad", "dislike", "undesirable", "rejected", "👎", "-1", "-1.0"}
 BAD_LABELS = BAD_WORDS | {"0", "0.0"}  # a zero may also be a class, so it proves less than a bad word does
+# These may also be classes or other facts, so they count only in a step that must have a rating of each answer.
+RATING_NAMES = (*LABEL_NAMES, "rating", "vote", "liked", "thumbs_up", "is_good", "desirable", "helpful")
+GOOD_RATINGS = GOOD_LABELS | {"yes", "y", "+", "positive", "thumbsup", "upvote", "upvoted", "liked", "helpful"}
+BAD_RATINGS = BAD_LABELS | {"no", "n", "-", "negative", "thumbsdown", "downvote", "downvoted", "disliked"}
+BAD_RATINGS |= {"unhelpful", "not_helpful"}
+NO_RATINGS = {"none", "null", "nan", "n/a", "neutral", "unrated", ""}
+EMOJI_MODIFIERS = "[\ufe0f\U0001f3fb-\U0001f3ff]"  # such as the tone of a thumb's skin
 EMPTY_VALUES: tuple[object, ...] = (None, {}, "[]", "{}")
 MOST_COLUMNS_SHOWN = 40
 
@@ -93,7 +100,7 @@ def text_of(place: str, row: Row, column: str | None) -> str:
 
 def spelled_label(value: Any) -> str:
     """A label as `GOOD_LABELS` and `BAD_LABELS` spell it, such as thumbs_up for "Thumbs up"."""
-    return re.sub("[ -](?=[a-z])", "_", column_key(str(value)))
+    return re.sub("[ -](?=[a-z])", "_", re.sub(EMOJI_MODIFIERS, "", column_key(str(value))))
 
 
 def _holds_messages(column: str, value: Any) -> bool:
@@ -140,9 +147,8 @@ class ColumnSurvey:
     def __init__(self, name: str, rows: Iterable[Row], *, known: set[str], label_names: Iterable[str]) -> None:
         self.name = name
         self.kinds: dict[str, set[str]] = {}  # by column: the kinds of its values that are not empty
-        self.labels: dict[str, set[str]] = {
-            column_key(name): set() for name in label_names
-        }  # by column: its first labels
+        # By column: its first labels.
+        self.labels: dict[str, set[str]] = {column_key(name): set() for name in label_names}
         self._known = known
         self._spellings: dict[str, list[str]] = {}  # by key: the names under which the rows have that column
         self._clashes: set[str] = set()  # the columns of rows in which two names differ only in case
@@ -163,7 +169,7 @@ class ColumnSurvey:
                 continue
             self.kinds[name].add(_kind(name, value))
             labels = self.labels.get(column_key(name))
-            if labels is not None and len(labels) <= len(GOOD_LABELS | BAD_LABELS):
+            if labels is not None and len(labels) <= len(GOOD_RATINGS | BAD_RATINGS | NO_RATINGS):
                 labels.add(spelled_label(value))
 
     def _note_prefixes(self, row: Row) -> None:

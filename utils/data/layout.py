@@ -9,13 +9,17 @@ from typing import Any
 from dschat.utils import log
 from dschat.utils.data.columns import (
     BAD_LABELS,
+    BAD_RATINGS,
     BAD_WORDS,
     CHAT_NAMES,
     CONTEXT_NAMES,
     EXTRA_NAMES,
     GOOD_LABELS,
+    GOOD_RATINGS,
     LABEL_NAMES,
     MOST_COLUMNS_SHOWN,
+    NO_RATINGS,
+    RATING_NAMES,
     USUAL_NAMES,
     ColumnSurvey,
     column_key,
@@ -59,17 +63,19 @@ class Layout:
         template: str | None,
         answers: int,
         may_lack_prompt: bool = False,
+        is_rated: bool = False,
     ) -> None:
         self.name = name
         self.flags = flags
         self.template = template
         self.needed = answers
         self.may_lack_prompt = may_lack_prompt  # where an environment gives the task
+        self.is_rated = is_rated  # whether the step must know of each answer if it is good or bad
         self.columns = ColumnSurvey(
             name,
             (flattened(row) for row in rows),
             known=known_names(flags, template),
-            label_names=(*LABEL_NAMES, flags.label_column or ""),
+            label_names=(*RATING_NAMES, flags.label_column or ""),
         )
         template_fields = template_columns(template)
         self.placeholders = [field for field in template_fields if field.lower() != "prompt"]
@@ -87,7 +93,8 @@ class Layout:
 
         self.context = self._find_context()
         self.extras = {part: self.columns.first_filled(names) for part, names in EXTRA_NAMES.items()}
-        self.label = self._find_label()
+        self._no_ratings = NO_RATINGS
+        self.label = self._find_rating() if is_rated else self._find_label()
         self.answers_repeat_prompt = self._answers_start_with_prompt()
         self.is_document = column_key(self.prompt) == "text" and not self.chosen
         self._refuse_what_is_missing()
@@ -154,6 +161,34 @@ class Layout:
             )
         return None if others else column
 
+    def _find_rating(self) -> str | None:
+        """Finds the column of thumbs, for a step that needs one. Pairs need none, and so give None."""
+        if self.flags.label_column:
+            candidates = [self._given_column("--label_column", self.flags.label_column)]
+        elif self.columns.holds(self.rejected):
+            return None
+        else:
+            candidates = [column for column in self._present(RATING_NAMES) if self.columns.holds(column)]
+        if not candidates:
+            raise UserError(
+                f"{self.name} has no field that marks answers as good or bad, and no pairs. Looked for: "
+                f"{', '.join(RATING_NAMES)}. Found: {self.columns.listing()}. Name it with --label_column."
+            )
+        labels = {column: self.columns.labels[column_key(column)] for column in candidates}
+        others = {column: sorted(labels[column] - GOOD_RATINGS - BAD_RATINGS - NO_RATINGS) for column in candidates}
+        usable = [column for column in candidates if not others[column]]
+        if not usable:
+            raise UserError(
+                f"{self.name}: the column {candidates[0]!r} must mark each answer as good or bad, but holds "
+                f"{others[candidates[0]][0]!r:.40}. Use true and false in it, or name another with --label_column."
+            )
+        if len(usable) > 1:
+            raise UserError(f"{self.name} has both {usable[0]!r} and {usable[1]!r}. Choose one with --label_column.")
+        (column,) = usable
+        if labels[column] & {"0", "0.0"} and labels[column] & {"-1", "-1.0"}:
+            self._no_ratings = NO_RATINGS | {"0", "0.0"}  # Between 1 and -1, a zero is no vote.
+        return column
+
     def _refuse_what_is_missing(self) -> None:
         columns = self.columns
         for name in self.placeholders:
@@ -169,6 +204,11 @@ class Layout:
         if self.needs_prompt and not self.prompt and not answers_hold_prompt and not self.may_lack_prompt:
             raise self._missing("prompt", "prompt")
         if self.needed == 2 and not self.rejected:
+            if self.label:
+                raise UserError(
+                    f"{self.name} has no pairs, but its column {self.label!r} marks answers as good or bad. "
+                    "Learn from those with: dschat dpo --preference_loss kto"
+                )
             raise self._missing("rejected", "rejected answer, so the data has no pairs")
         is_learned_whole = self.is_document and self.needed == 1
         prompt_holds_answer = self.chat or columns.holds(self.prompt, "messages") or is_learned_whole
@@ -192,7 +232,7 @@ class Layout:
             used.append(self.chat)
         for index, column in enumerate((self.chosen, self.rejected)):
             shapes_prompt = not self.prompt or self.columns.holds(column, "messages")
-            if index < self.needed or shapes_prompt:
+            if index < self.needed or shapes_prompt or (self.is_rated and not self.label):
                 used.append(column)
         used_keys = {column_key(column) for column in used if column}
         return [column for column in self.columns.kinds if column_key(column) not in used_keys]
@@ -216,7 +256,7 @@ class Layout:
             origins["chosen"] = self.chosen or without_column
             if self.answers_repeat_prompt:
                 origins["chosen"] += ", less the prompt that each answer starts with"
-        if self.needed >= 2:
+        if self.needed >= 2 or (self.is_rated and not self.label):
             origins["rejected"] = str(self.rejected)
         for part, column in (self.extras | {"good or bad": self.label}).items():
             if column:
@@ -272,21 +312,26 @@ class Layout:
         arguments = self._read_extra(place, row, "template arguments") or {}
         if not isinstance(arguments, dict):
             raise UserError(f"{place}: the field 'chat_template_kwargs' must be a mapping, not {arguments!r:.60}.")
+        label = spelled_label(field_of(row, self.label))
         draft = Conversation(
             prompt,
             system=text_of(place, row, self.extras["system"]),
             context=self._read_context(place, row),
             tools=read_tools(place, "tools", tools) if tools else None,
             template_kwargs=arguments,
-            is_unwanted=bool(self.label) and spelled_label(field_of(row, self.label)) in BAD_LABELS,
+            is_unwanted=label in (BAD_RATINGS if self.is_rated else BAD_LABELS),
             row=row,
             columns=reward_columns,
             place=place,
         )
-        if not self._is_chat(prompt, answers):
-            return self._as_text(draft, answers)
-        history = read_messages(place, "history", self._read_extra(place, row, "history") or [])
-        return self._as_chat(draft, answers, history)
+        if self._is_chat(prompt, answers):
+            history = read_messages(place, "history", self._read_extra(place, row, "history") or [])
+            conversation = self._as_chat(draft, answers, history)
+        else:
+            conversation = self._as_text(draft, answers)
+        if self.is_rated and self.label:  # A label is of the first answer alone.
+            return replace(conversation, answers=() if label in self._no_ratings else conversation.answers[:1])
+        return conversation
 
     def _as_text(self, draft: Conversation, answers: list[str]) -> Conversation:
         """Completes the conversation of a text row with its prompt and its answers."""

@@ -86,7 +86,10 @@ class Rows:
 
     @property
     def has_chats(self) -> bool:
-        return any((part.notes & Note.IS_CHAT).any() for part in self.parts)
+        return self.count(Note.IS_CHAT) > 0
+
+    def count(self, note: Note) -> int:
+        return sum(int(np.count_nonzero(part.notes & note)) for part in self.parts)
 
     @property
     def sources(self) -> list[str]:
@@ -146,7 +149,8 @@ def _tokenized(examples: Examples, encoder: RowEncoder, flags: DataFlags) -> Par
             structure.update(_structure(example, encoder))
             _warn_of_unused_weights(example, encoder)
             prompts.append(_prompt_hash(example, flags.seed))
-            yield place, [*encoder.texts(example), encoder.columns(example), str(example.is_chat)]
+            rating = [str(example.asked.is_unwanted)] if example.asked and encoder.purpose.is_rated else []
+            yield place, [*encoder.texts(example), encoder.columns(example), str(example.is_chat), *rating]
 
     def characters(example: Example) -> int:
         return sum(len(text) for text in encoder.texts(example) if text)
@@ -188,7 +192,7 @@ class Data:
     ) -> None:
         self.flags = flags
         self.encoder = encoder
-        self.reader = SourceReader(flags, format, encoder.purpose.answers)
+        self.reader = SourceReader(flags, format, encoder.purpose.answers, is_rated=encoder.purpose.is_rated)
         self.paths = [*flags.data_path, *whole_paths] if trains or not flags.eval_data_path else []
         self.used_whole: list[str] = []  # the sources of which no row is held out, once they have been read
 
@@ -225,15 +229,16 @@ class Data:
         _report(rows, parts, flags=self.flags, encoder=encoder)
         return rows, Rows(parts.held_out, self.flags.seed)
 
-    def held_out(self, max_tokens: int) -> Rows:
-        """The rows that a run with the same flags would evaluate on."""
+    def held_out(self, max_tokens: int, what: str = "held-out rows") -> Rows:
+        """The rows that a run with the same flags would evaluate on. Messages call them `what`."""
         encoder = replace(self.encoder, max_tokens=max_tokens)
         parts = self._within(encoder).held_out
         rows = Rows(parts, self.flags.seed)
         notes = np.concatenate([np.zeros(0, int), *(part.notes for part in parts)])
         if not len(rows):
-            raise UserError(f"There are no held-out rows{_counts(notes, encoder)}. Name some with --eval_data_path.")
-        log.say(f"Evaluating on {len(rows):,} of {len(notes):,} held-out rows{_counts(notes, encoder)}.")
+            advice = "" if self.flags.eval_data_path else " Name some with --eval_data_path."
+            raise UserError(f"There are no {what}{_counts(notes, encoder)}.{advice}")
+        log.say(f"Answering {len(rows):,} of {len(notes):,} {what}{_counts(notes, encoder)}.")
         _show_first(rows, encoder)
         return rows
 
@@ -317,7 +322,7 @@ def _counts(notes: np.ndarray, encoder: RowEncoder) -> str:
     limit = _limit(encoder)
     meanings = {
         Note.EMPTY_PROMPT: "dropped for an empty prompt",
-        Note.NO_ANSWER: "dropped for a missing answer",
+        Note.NO_ANSWER: f"dropped for a missing answer{' or label' if encoder.purpose.is_rated else ''}",
         Note.UNWANTED: "dropped for a label that marks the answer as bad (see --label_column)",
         Note.IDENTICAL_PAIR: f"skipped as pairs that are identical within {limit}",
         Note.NOTHING_TO_LEARN: f"dropped because the prompt fills {limit}",
@@ -347,7 +352,7 @@ def _report(rows: Rows, parts: Parts, *, flags: DataFlags, encoder: RowEncoder) 
     if not len(rows):
         alone = ",".join("1" if number == step else "0" for number in (1, 2, 3))
         advice = "" if len(notes) else f" --data_split {alone} gives it all of them."
-        what = "pairs" if step == 2 else "rows"
+        what = "pairs" if encoder.purpose.answers == 2 else "rows"
         raise UserError(f"There are no {what} to train on, of the {parts.read:,} rows read{counts}.{advice}")
     log.say(f"Training on {len(rows):,} of {parts.read:,} rows{counts}.")
     _show_first(rows, encoder)

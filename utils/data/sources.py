@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -159,14 +159,16 @@ def _rows_with_heartbeat(table: Table) -> Iterator[Row]:
 class SourceReader:
     """Opens --data_path values as examples in a model's format.
 
-    `answers` is how many answers the step needs from a row: 0, 1 or 2.
+    `answers` is how many answers the step needs from a row: 0, 1 or 2. If it `is_rated`, it needs to know whether
+    each is good, and takes a pair as a good answer and a bad one.
     """
 
-    def __init__(self, flags: DataFlags, format: Format, answers: int) -> None:
+    def __init__(self, flags: DataFlags, format: Format, answers: int, is_rated: bool = False) -> None:
         self.flags = flags
         self.format = format
         self.template = format.prompt_template
         self.answers = answers
+        self.is_rated = is_rated
         self._layouts: dict[Table, Layout | None] = {}
 
     def open(self, name: str) -> Source:
@@ -216,10 +218,22 @@ class SourceReader:
             return None
         rows = _rows_with_heartbeat(table)
         layout = Layout(
-            name, rows, self.flags, self.template, answers=self.answers, may_lack_prompt=self.format.awaits_observation
+            name,
+            rows,
+            self.flags,
+            self.template,
+            answers=self.answers,
+            may_lack_prompt=self.format.awaits_observation,
+            is_rated=self.is_rated,
         )
         log.say_once(f"Columns of {name}: {layout.describe()}")
         return layout
+
+    def _examples(self, conversation: Conversation) -> Iterator[tuple[str, Example]]:
+        yield conversation.place, self.format.render(conversation, self.answers)
+        if self.is_rated and any(conversation.answers[1:]):
+            rejected = replace(conversation, answers=conversation.answers[1:], is_unwanted=True)
+            yield conversation.place, self.format.render(rejected, self.answers)
 
     def _by_columns(self, tables: list[Table]) -> Iterator[tuple[str, Example]]:
         """Yields examples that are laid out as each table's columns suggest."""
@@ -228,7 +242,7 @@ class SourceReader:
                 self._layouts[table] = self._find_layout(table)
             if layout := self._layouts[table]:
                 for place, row in table():
-                    yield place, self.format.render(layout.conversation(place, row), self.answers)
+                    yield from self._examples(layout.conversation(place, row))
 
     def _by_name(self, name: str, named: NamedSet, tables: list[Table]) -> Iterator[tuple[str, Example]]:
         """Yields examples that are laid out as DeepSpeed-Chat lays out this set."""
@@ -241,18 +255,19 @@ class SourceReader:
                     raise UserError(f"{place} lacks the field {error}, which {name} has.") from None
                 except (TypeError, ValueError) as error:
                     raise UserError(f"{place} is not laid out like a row of {name}: {error}") from None
-                yield place, self.format.render(conversation, self.answers)
+                yield from self._examples(conversation)
 
     def _by_methods(self, name: str, dataset: Any, rows: Any) -> Iterator[tuple[str, Example]]:
         """Yields examples that are laid out by the methods of a `PromptRawDataset`."""
-        methods = ("get_prompt", "get_prompt_and_chosen", "get_prompt_and_rejected")[: 1 + self.answers]
+        methods = ("get_prompt", "get_prompt_and_chosen", "get_prompt_and_rejected")
+        methods_used = methods if self.is_rated else methods[: 1 + self.answers]
         for place, row in _numbered(name, rows):
-            texts = [_call_user_code(place, getattr(dataset, method), row) for method in methods]
-            for method, text in zip(methods, texts, strict=True):
+            texts = [_call_user_code(place, getattr(dataset, method), row) for method in methods_used]
+            for method, text in zip(methods_used, texts, strict=True):
                 if not isinstance(text, str | None):
                     raise UserError(f"{place}: {method} must return text or None.")
             conversation = _verbatim(place, Example(*texts), row)
-            yield place, self.format.render(conversation, self.answers)
+            yield from self._examples(conversation)
 
     def _from_class(self, cls: Any, path: str, name: str) -> Source:
         """Opens a subclass of `PromptRawDataset`. `path` is the last argument of its constructor."""

@@ -20,7 +20,7 @@ from dschat.utils.job import watchdog
 
 Item = TypeVar("Item")
 LAYOUT_VERSION = 1  # goes into the content key, which checkpoints hold, so it never changes
-ROWS_VERSION = 5  # goes into a cache file's name; raise it when the same text would give other rows
+ROWS_VERSION = 6  # goes into a cache file's name; raise it when the same text would give other rows
 BATCH_ROWS = 512
 BATCH_CHARACTERS = 400_000  # a tokenizer takes about a hundred bytes for each character
 SCHEMA = pa.schema(
@@ -35,6 +35,7 @@ SCHEMA = pa.schema(
         "skipped": pa.list_(pa.int32()),
         "rejected_skipped": pa.list_(pa.int32()),
         "asked": pa.string(),
+        "answer_start": pa.int32(),
     }
 )
 

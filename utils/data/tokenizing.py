@@ -50,6 +50,7 @@ class Note(enum.IntFlag):
     IS_COMPOSED = 1024  # the row has more than a prompt and answers; older checkpoints read such rows differently
     ONLY_PROMPT = 2048  # the text was cut, and none of its answer is left
     MARKER_AS_TEXT = 4096
+    IS_BAD = 8192  # as UNWANTED, where such a row is learned from
 
 
 DROPPED = (
@@ -72,6 +73,7 @@ class Encoded:
     rejected_skipped: list[int] = field(default_factory=list)
     conversation: str = ""  # JSON, for a reward model that has another format
     asked: str = ""  # JSON: a prompt's conversation as its row has it, for reward functions and environments
+    answer_start: int = 0  # the position at which the last answer of `tokens` begins
 
     def __len__(self) -> int:
         return len(self.tokens) + len(self.rejected)
@@ -79,6 +81,11 @@ class Encoded:
     @property
     def texts(self) -> list[list[int]]:
         return [self.tokens, self.rejected] if self.rejected else [self.tokens]
+
+    @property
+    def is_good(self) -> bool:
+        """Whether the answer in `tokens` is one to imitate."""
+        return not self.notes & Note.IS_BAD
 
     def loss_positions(self, rejected: bool = False) -> np.ndarray:
         """The positions of the tokens that a loss counts."""
@@ -266,6 +273,8 @@ class RowEncoder:
         source = example.conversation
         if source and (source.is_chat or source.system or source.context or source.is_unwanted):
             notes |= Note.IS_COMPOSED
+        if source and source.is_unwanted and self.purpose.is_rated:
+            notes |= Note.IS_BAD
         if notes & DROPPED:
             notes &= ~Note.CUT
         return notes
@@ -281,7 +290,7 @@ class RowEncoder:
         answers = [answer for answer in self._answers(example) if answer and tokens[answer.text, is_chat]]
         if len(answers) < self.purpose.answers:
             return Encoded(notes=Note.NO_ANSWER)
-        if example.conversation and example.conversation.is_unwanted:
+        if example.conversation and example.conversation.is_unwanted and not self.purpose.is_rated:
             return Encoded(notes=Note.UNWANTED)
 
         contexts = [tokens[answer.context, is_chat] for answer in answers]
@@ -295,7 +304,7 @@ class RowEncoder:
             row = self._encode_pair(example, texts, answer_starts)
         else:
             row = self._encode_text(example, texts[0], answer_starts[0])
-        return replace(row, notes=row.notes | Note.CUT) if is_long else row
+        return replace(row, notes=row.notes | Note.CUT if is_long else row.notes, answer_start=answer_starts[0])
 
     def _answered_ids(self, answer: Answered, tokens: TokensByText, is_chat: bool) -> list[int]:
         """The uncut tokens of an answered text. A reward model is read before the closing token, so it gets none."""
@@ -326,6 +335,8 @@ class RowEncoder:
         if example.is_chat and has_lost_answers:
             return Encoded(notes=Note.NOTHING_TO_LEARN)
         start = common_prefix(chosen, rejected)
+        if self.purpose.whole_answers:
+            start = min(start, *answer_starts)
         if self.purpose.predicts:
             start = max(1, start)  # nothing predicts the first token
         return Encoded(

@@ -22,6 +22,8 @@ EQUIVALENTS = {
     "num_generations_eval": "--eval_samples",
     "num_iterations": "--ppo_epochs",
     "num_ppo_epochs": "--ppo_epochs",
+    "loss_type": "--preference_loss",
+    "rpo_alpha": "--sft_weight",
     "reward_funcs": "--reward_function",
     "reward_model_path": "--critic_model_name_or_path",
     "reward_model_name_or_path": "--critic_model_name_or_path",

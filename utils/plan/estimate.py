@@ -17,7 +17,7 @@ from dschat.utils.model.spec import ModelSpec
 from dschat.utils.plan import pinning
 from dschat.utils.plan.footprint import Footprint, footprint
 from dschat.utils.plan.machine import GIB, Machine
-from dschat.utils.plan.workload import RolloutLoad, Workload
+from dschat.utils.plan.workload import JudgeLoad, RolloutLoad, Workload
 from dschat.utils.rollout.decode_loop import GROWTH
 from dschat.utils.rollout.draft_policy import most_step_tokens
 from dschat.utils.rollout.prefill_passes import piece_tokens
@@ -36,6 +36,7 @@ PARTS = (
     "reference",
     "teacher",
     "reward",
+    "judge",
     "critic",
     "EMA",
     "samples",
@@ -57,6 +58,7 @@ PROCESS_BYTES_WITH_CUDA = 3.0 * GIB
 FP32_BYTES = 4
 # A token of a sample takes a place in a list, up to five numbers in fp32, and its text twice over.
 SAMPLE_BYTES_PER_TOKEN = 8 + 5 * FP32_BYTES + 2 * 4
+SAMPLING_BYTES = 24  # that drawing a token takes, for each entry of the vocabulary
 ADAM_MOMENT_BYTES = 2 * FP32_BYTES
 PhaseBytes = dict[str, Counter[str]]  # bytes by phase, then part
 
@@ -77,9 +79,9 @@ class Estimate:
 
 def _phases_of(workload: Workload) -> list[str]:
     phases = [LOAD]
-    if workload.rollouts:
+    if workload.decoding:
         phases.append(ROLLOUT)
-    if len(workload.models) > 1:
+    if len(workload.models) > 1 or workload.judge:
         phases.append(SCORING)
     if any(spec.tuning for spec in workload.models.values()):
         phases += [TRAINING, STEP, SAVE]
@@ -157,8 +159,10 @@ class Estimator:
                 self._add_frozen_model(spec)
         self._add_training_pass(chunks)
         self._add_scoring_pass(chunks)
-        if self.workload.rollouts:
-            self._add_rollout(self.workload.rollouts, chunks)
+        if self.workload.decoding:
+            self._add_rollout(self.workload.decoding, chunks)
+        if self.workload.judge:
+            self._add_judging(self.workload.judge, chunks)
         self._add_loading_and_saving()
         if self.machine.has_cuda:
             self._add_pinning(chunks)
@@ -399,11 +403,23 @@ class Estimator:
         ]
         self._add("communication buffers", max(gathered, default=0), SCORING)
 
+    def _add_judging(self, load: JudgeLoad, chunks: Chunks) -> None:
+        """A local judge decodes while the answers are scored."""
+        judge = self.footprints["judge"]
+        has_kernel = self.machine.has_cuda and self.is_16_bit
+        copied_tokens = load.cache_tokens / 2 if has_kernel else load.slots * load.case_tokens
+        self._add("KV cache", judge.kv * load.cache_tokens + judge.widest_kv * copied_tokens, SCORING)
+        rows = states_for(load.slots)
+        self._add("recurrent states", (rows + 1) * judge.row_states + 2 * rows * judge.widest_state, SCORING)
+        prefill_tokens = min(load.case_tokens, load.prefill_tokens) if judge.packs else load.cache_tokens
+        working = self._working_bytes(judge, prefill_tokens, chunks) + 3 * load.case_tokens * judge.widest_kv
+        self._add("activations", max(working, load.slots * judge.vocabulary * SAMPLING_BYTES), SCORING)
+
     # The rollout.
 
     def cache_tokens(self, slots: int, prefill_tokens: int, answer_share: float = 1.0) -> int:
         """Returns the KV cache's size for full slots, and for the rows that are prefilled ahead of them."""
-        rollouts = self.workload.rollouts
+        rollouts = self.workload.decoding
         assert rollouts is not None
         if not self.main.packs:
             return slots * self.workload.sequence_tokens
@@ -466,7 +482,7 @@ class Estimator:
         step_tokens = self._step_tokens(chunks, slots)
         tokens_of_all_ranks = step_tokens * self.machine.ranks if chunks.on_shards else 0
         working = self._working_bytes(actor, max(prefill_tokens, tokens_of_all_ranks), chunks) + earlier_keys
-        sampling_per_token = actor.vocabulary * 24
+        sampling_per_token = actor.vocabulary * SAMPLING_BYTES
         logits = step_tokens * sampling_per_token + tokens_of_all_ranks * actor.vocabulary * FP32_BYTES
         self._add("activations", max(working, logits), ROLLOUT)
         if self.machine.has_cuda and actor.packs and chunks.gather_actor:

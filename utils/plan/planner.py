@@ -171,8 +171,8 @@ class ChunkChooser:
         )
         chunks = self._size_training(chunks)
         chunks = self._size_scoring(chunks)
-        if self.workload.rollouts:
-            chunks = self._size_rollout(chunks, self.workload.rollouts)
+        if self.workload.decoding:
+            chunks = self._size_rollout(chunks, self.workload.decoding)
         if earlier is None:
             return chunks
         # In 16 bits, other chunks would round differently from the run that is being continued.
@@ -189,6 +189,8 @@ class ChunkChooser:
         if self.config.recompute_layers is not None or self.config.offload_inputs:
             names.append("recompute_layers")
         names += [name for name in ("offload_inputs", "tile_tokens") if getattr(self.config, name) is not None]
+        if self.workload.side_rollouts:  # which change nothing that is learned
+            names.extend(ROLLOUT_CHUNKS)
         if rollouts := self.workload.rollouts:
             names.append("draft_tokens")
             changes_gathering = rollouts.gathers_actor not in (None, earlier.gather_actor)
@@ -301,7 +303,7 @@ class ChunkChooser:
             if way == self._with_cache(unsized, sizes[0]) and way.gather_actor and self._fits(way, ROLLOUT):
                 break  # The ways after it save memory, of which it has enough.
         fitting = [
-            (_seconds(self.estimator, way)[ROLLOUT] * LEANER_SLOWNESS**index, index)
+            (_seconds(self.estimator, way).get(ROLLOUT, 1) * LEANER_SLOWNESS**index, index)
             for index, way in enumerate(ways)
             if self._fits(way, ROLLOUT)
         ]

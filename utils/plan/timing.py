@@ -40,18 +40,30 @@ class UpdateWork:
         workload = self.workload
         by_phase = {
             ROLLOUT: self._rollout(workload.rollouts) if workload.rollouts else [],
-            SCORING: [self._scoring(spec) for spec in self._judges()] + self._old_passes(),
+            SCORING: [self._scoring(spec) for spec in self._scoring_models()] + self._old_passes() + self._judging(),
             TRAINING: [self._training(spec) for spec in self.estimator.trained.values()],
             STEP: [self._step(spec) for spec in self.estimator.trained.values()],
         }
         return {phase: sum(map(rates.seconds, parts)) for phase, parts in by_phase.items() if parts}
 
-    def _judges(self) -> list[ModelSpec]:
+    def _scoring_models(self) -> list[ModelSpec]:
         return [spec for spec in self.workload.models.values() if not spec.tuning and spec is not self.workload.main]
 
     def _old_passes(self) -> list[Work]:
-        share = self.workload.rollouts.stale_share if self.workload.rollouts else 0
+        share = self.workload.rollouts.stale_share if self.workload.rollouts else self.workload.extra_passes
         return [self._scoring(spec) * share for spec in self.estimator.trained.values() if share]
+
+    def _judging(self) -> list[Work]:
+        """Beside the pass that every scoring model makes, a local judge writes its reasons."""
+        load = self.workload.judge
+        rollouts = self.workload.rollouts
+        if not (load and rollouts):
+            return []
+        prompt, answer = self.lengths
+        rows = min(load.slots, rollouts.rows / rollouts.group_size)
+        step = self.estimator.footprints["judge"].cost.decode_step(rows, prompt + rollouts.group_size * answer)
+        steps = load.reason_tokens * rollouts.rows_per_update / rows
+        return [step * steps]
 
     def _text(self, items: float, shares_prompts: bool, pass_tokens: int) -> Text:
         workload = self.workload

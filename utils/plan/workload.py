@@ -9,6 +9,8 @@ from dschat.utils.model.spec import ModelSpec
 from dschat.utils.prefixes import is_worth_sharing
 from dschat.utils.rollout.scheduler import PAGE_TOKENS, pages_for
 
+JUDGE_CACHE_TOKENS = 32768  # Most cases are far shorter than the longest, so many fit in this at once.
+
 
 class Lengths(NamedTuple):
     """The tokens of a usual sequence. The sequences of a pair or a group share their `prompt`."""
@@ -51,6 +53,20 @@ class RolloutLoad:
 
 
 @dataclass(frozen=True)
+class JudgeLoad:
+    """What a local judge decodes on one rank. Its chunks are fixed, and small beside its weights."""
+
+    case_tokens: int  # the most in a rubric and a group, with the verdicts
+    reason_tokens: int  # the most that it writes about one answer
+    slots: int = 32
+    prefill_tokens: int = 2048
+
+    @property
+    def cache_tokens(self) -> int:
+        return min(max(self.case_tokens, JUDGE_CACHE_TOKENS), self.slots * self.case_tokens)
+
+
+@dataclass(frozen=True)
 class Workload:
     """A run's models and the size of its updates, from which the plan estimates its memory and time."""
 
@@ -63,10 +79,18 @@ class Workload:
     has_ema: bool = False
     notes: tuple[str, ...] = ()  # what had to be assumed
     has_text: bool = False  # whether an update also has a pass over unsupervised text
+    extra_passes: int = 0  # of the main model without gradients, over each item
+    side_rollouts: RolloutLoad | None = None  # the few answers of a run that does not learn from any
+    judge: JudgeLoad | None = None  # of the model whose role is "judge"
 
     @property
     def main(self) -> ModelSpec:
         return next(iter(self.models.values()))
+
+    @property
+    def decoding(self) -> RolloutLoad | None:
+        """What the main model's sampler needs memory for."""
+        return self.rollouts or self.side_rollouts
 
     @property
     def item_tokens(self) -> int:

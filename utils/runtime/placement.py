@@ -17,6 +17,7 @@ OFFLOAD_FLAGS = {
     "reference": "offload_reference_model",
     "teacher": "offload_reference_model",
     "reward": "offload_reward_model",
+    "judge": "offload_reward_model",
 }
 LEAST_GAIN = 1.03  # for which a placement that shards or offloads more is taken
 SAFE_FULLNESS = 0.93  # A plan that takes more of a memory is chosen only if all do.

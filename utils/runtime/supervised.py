@@ -15,7 +15,7 @@ from dschat.utils.data.purposes import Purpose
 from dschat.utils.data.rows import Data
 from dschat.utils.data.sources import prompt_record
 from dschat.utils.data.splits import RowOrder
-from dschat.utils.data.tokenizing import Encoded, RowEncoder
+from dschat.utils.data.tokenizing import Encoded, Note, RowEncoder
 from dschat.utils.engine.batches import Datum, LossFunction
 from dschat.utils.engine.trainer import StepResult, Trainer
 from dschat.utils.errors import UserError
@@ -35,6 +35,7 @@ from dschat.utils.model.files.tokenizer import (
 from dschat.utils.model.spec import Head, ModelSpec
 from dschat.utils.plan.machine import Machine
 from dschat.utils.plan.workload import Workload
+from dschat.utils.runtime import before_and_after
 from dschat.utils.runtime.building import builder_for, warn_of_idle_rates
 from dschat.utils.runtime.lengths import assumed_lengths, limits_to_try, settle_first_that_fits
 from dschat.utils.runtime.outlook import Outlook, usual_lengths
@@ -47,8 +48,17 @@ class SupervisedInputs:
     """A step's model and the format of its rows. Making it reads only configs and the tokenizer."""
 
     def __init__(
-        self, config: SupervisedConfig, purpose: Purpose, *, head: Head = "language", with_reference: bool = False
+        self,
+        config: SupervisedConfig,
+        purpose: Purpose,
+        *,
+        head: Head = "language",
+        with_reference: bool = False,
+        extra_passes: int = 0,
     ) -> None:
+        """`extra_passes` over each row have no gradients, and come beside the reference's. The plan counts them."""
+        self.extra_passes = extra_passes
+        self.shows_answers = head == "language" and getattr(config, "save_rollouts", False)
         self.config = config
         self.purpose = purpose
         self.head = head
@@ -92,6 +102,8 @@ class SupervisedInputs:
             items=config.per_device_train_batch_size * config.gradient_accumulation_steps,
             sequence_tokens=config.max_seq_len,
             sequences_per_item=self.purpose.answers,
+            extra_passes=self.extra_passes,
+            side_rollouts=before_and_after.load_of_answers(config.max_seq_len) if self.shows_answers else None,
             notes=assumed_lengths(config, "max_seq_len"),
         )
 
@@ -161,11 +173,14 @@ class SupervisedRun:
         self._check_held_out()
 
         builder = builder_for(config, chunks, run.total_updates)
+        self._sampling = before_and_after.likeliest(inputs.format.all_stop_ids) if inputs.shows_answers else None
         reference = None
         if inputs.with_reference:
-            model, reference = builder.trained_with_reference(workload.main, workload.models["reference"])
+            model, reference = builder.trained_with_reference(
+                workload.main, workload.models["reference"], sampling=self._sampling
+            )
         else:
-            model = builder.trained(workload.main)
+            model = builder.trained(workload.main, sampling=self._sampling)
         self.trainer = Trainer(model, chunks, inputs.tokenizer, inputs.ending.stop_ids, reference=reference)
         warn_of_idle_rates(self.trainer, config)
 
@@ -187,11 +202,32 @@ class SupervisedRun:
             raise UserError(f"{name} has no evaluation rows to use. Name some with --eval_data_path.")
         log.say("There are no evaluation rows, so the run is not evaluated. Name some with --eval_data_path.")
 
+    @property
+    def good_and_bad_rows(self) -> tuple[int, int]:
+        """How many of the training rows are marked so."""
+        bad_rows = self._rows.count(Note.IS_BAD)
+        return len(self._rows) - bad_rows, bad_rows
+
+    def _keep_answers(self, name: str, updates_done: int) -> None:
+        """Under --save_rollouts, puts the answers to a few prompts into the run's summary."""
+        if not self._sampling:
+            return
+        positions = self._inputs.positions
+        prompts = before_and_after.first_prompts(self._held_out or self._rows, positions)
+        if not prompts:
+            log.warn("--save_rollouts has no prompts to answer, since the rows are whole texts.")
+            return
+        self._run.records.summary[name] = before_and_after.answer_rows(
+            self.trainer, prompts, self._sampling, positions=positions, step=updates_done
+        )
+
     def state(self) -> dict[str, Any]:
-        return {"position": self._position}
+        return {"position": self._position, "early_answers": self._run.records.summary.get("early_answers", [])}
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._position = state["position"]
+        if self._sampling:
+            self._run.records.summary["early_answers"] = state.get("early_answers", [])
 
     def batches(self, evaluation: HeldOutLoss) -> Iterator[list[Encoded]]:
         """Resumes, and yields the rows of each update still to do, over all ranks. End each with `record`."""
@@ -199,6 +235,8 @@ class SupervisedRun:
         self._evaluation = evaluation
         for step in run.updates({"model": self.trainer.model}, {"data": self}, lambda: self._evaluate(run.step)):
             self._start_metrics = self._evaluate(0, "start_eval") if step == 1 else {}
+            if step == 1:
+                self._keep_answers("early_answers", updates_done=0)
             self._first = self._position
             self._position = min(self._position + self._batch_rows, self._end)
             rows = [self._rows[self._order[position]] for position in range(self._first, self._position)]
@@ -250,3 +288,4 @@ class SupervisedRun:
 
     def save(self) -> None:
         self._run.save_model("model", self.trainer.model, self.trainer.tokenizer)
+        self._keep_answers("late_answers", self._run.step)
