@@ -67,6 +67,7 @@ class EvalConfig(GRPOConfig):
     """Scores a model's answers to held-out prompts. It takes step 3's flags, and passes over those for training."""
 
     command = "eval"
+    keeps_columns = True
 
     data_path: tuple[str, ...] = changed("data_path", (), help="Data whose held-out rows are used, as in training.")
     eval_data_path: tuple[str, ...] = changed(
@@ -92,7 +93,7 @@ class EvalConfig(GRPOConfig):
         return is_used and name not in ONLY_FOR_TRAINING
 
     def __post_init__(self) -> None:
-        if not (self.data_path or self.eval_data_path or self.environment or self.is_planning):
+        if self.needs_data and not (self.data_path or self.eval_data_path or self.environment or self.is_planning):
             raise UserError(
                 "dschat eval needs data: --eval_data_path uses all rows, and --data_path the held-out ones."
             )

@@ -10,7 +10,8 @@ from dschat.utils.migrations import stored_flags
 
 MANIFEST = "checkpoint.json"
 FINISHED = "finished.json"
-EVAL_STATE = "eval-state/progress.json"  # what `dschat eval` resumes from
+EVAL_STATE = "eval-state/progress.json"  # what `dschat eval` and `dschat sample` resume from
+ANSWERING_COMMANDS = ("eval", "sample")
 # A resumed run takes none of these over.
 NOT_KEPT = (
     # These belong to one start.
@@ -49,7 +50,7 @@ def _checkpoints_newest_first(folder: Path) -> list[Path]:
 def newest_manifest(folder: Path, command: str) -> dict[str, Any]:
     """Returns the newest intact manifest that has flags: a checkpoint's, or else the finished run's."""
     files = [checkpoint / MANIFEST for checkpoint in _checkpoints_newest_first(folder)]
-    files = [folder / EVAL_STATE] if command == "eval" else [*files, folder / FINISHED]
+    files = [folder / EVAL_STATE] if command in ANSWERING_COMMANDS else [*files, folder / FINISHED]
     for file in files:
         with suppress(OSError, ValueError, AttributeError):  # Resuming says later what is damaged.
             manifest = json.loads(file.read_bytes())
@@ -69,5 +70,5 @@ def kept_flags(folder: Path, command: str) -> dict[str, Any]:
     manifest = newest_manifest(folder, command)
     if manifest.get("identity", {}).get("command") != command:
         return {}
-    flags = manifest["flags"] if command == "eval" else stored_flags(manifest)
+    flags = manifest["flags"] if command in ANSWERING_COMMANDS else stored_flags(manifest)
     return {name: value for name, value in flags.items() if _is_kept(name, value)}

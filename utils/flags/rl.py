@@ -1,6 +1,7 @@
 """The flags that every recipe for reinforcement learning has. A recipe adds those of its algorithm."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, ClassVar, Literal
@@ -33,6 +34,8 @@ class RLConfig(RunConfig):
     rates = {"actor_": (9.65e-6, 1e-5), "critic_": (5e-6, 5e-5)}
     answer_tokens: ClassVar[tuple[int, ...]] = (256,)  # by default, an answer may have the first of these that fits
     needs_whole_answers: ClassVar[bool] = False
+    needs_reward: ClassVar[bool] = True
+    keeps_columns: ClassVar[bool] = False  # whether samples have their rows even where no reward reads those
     batch_flags = (("per_device_generation_batch_size", "generation_batches"), ("per_device_training_batch_size",))
 
     _models = Topic.MODELS
@@ -74,6 +77,18 @@ class RLConfig(RunConfig):
         at_least=0,
         follows=("environment",),
     )
+    judge_model: str | None = flag(
+        None, "A chat model that scores answers: its name at --judge_url, or without that a folder or hub id."
+    )
+    judge_url: str | None = flag(
+        None, "An OpenAI-compatible API, such as https://api.openai.com/v1. Its key is read from OPENAI_API_KEY."
+    )
+    judge_rubric: str | None = flag(
+        None, "A file of text that tells the judge what a good answer is. Default: one that is right and helpful."
+    )
+    judge_timeout: float = flag(120.0, "Seconds that one call of --judge_url may take.", above=0)
+    judge_retries: int = flag(10, "Times to call --judge_url again after a rate limit or an outage.", at_least=0)
+    judge_concurrency: int = flag(16, "Most calls of --judge_url at once, for each rank.", at_least=1, at_most=1024)
     clip_reward_value: float | None = flag(
         None, "Clip scores to this size. Default: a reward model's part alone, at 5 from its usual scores.", above=0
     )
@@ -177,7 +192,9 @@ class RLConfig(RunConfig):
     offload_reference_model: bool = flag(
         None, "Keep the reference and any teacher in host RAM between passes. Default: planned."
     )
-    offload_reward_model: bool = flag(None, "Keep the reward model in host RAM between passes. Default: planned.")
+    offload_reward_model: bool = flag(
+        None, "Keep the reward model and a local judge in host RAM between passes. Default: planned."
+    )
 
     _saving = Topic.SAVING
     enable_ema: bool = flag(False, "Also save a moving average of the actor, in actor_ema/.", fixed=True)
@@ -210,16 +227,31 @@ class RLConfig(RunConfig):
         super().__post_init__()
         functions = [self.reward_function] if isinstance(self.reward_function, str) else self.reward_function or ()
         object.__setattr__(self, "reward_function", tuple(dict.fromkeys(functions)))
+        self._check_judge()
         self._check_rewards()
         self._check_sampling()
         self._check_training()
 
+    def _check_judge(self) -> None:
+        for name in ("judge_url", "judge_rubric"):
+            if getattr(self, name) and not self.judge_model:
+                raise UserError(f"--{name} needs --judge_model.")
+        if not self.judge_url:
+            return
+        if "@" in self.judge_url or "?" in self.judge_url:
+            raise UserError(
+                "--judge_url is saved with the run, so it may have no password and no query. Put the key in "
+                "OPENAI_API_KEY."
+            )
+        if not re.fullmatch(r"https?://(\[[0-9a-fA-F:]+\]|[\w.-]+)(:\d{1,5})?(/\S*)?", self.judge_url):
+            raise UserError(f"--judge_url takes a URL like https://api.openai.com/v1, not {self.judge_url!r:.80}.")
+
     def _check_rewards(self) -> None:
-        if not (self.has_reward or self.teacher_model_name_or_path or self.is_planning):
+        if self.needs_reward and not (self.has_reward or self.teacher_model_name_or_path or self.is_planning):
             again = " To resume, name any code again, or pass the run's run.yaml as --config." if self.resume else ""
             raise UserError(
-                "Step 3 needs a reward: give --critic_model_name_or_path, --reward_function, --environment or "
-                f"--teacher_model_name_or_path.{again}"
+                "Step 3 needs a reward: give --critic_model_name_or_path, --reward_function, --judge_model, "
+                f"--environment or --teacher_model_name_or_path.{again}"
             )
         weights = len(self.reward_weights)
         functions = len(self.reward_function)
@@ -281,7 +313,13 @@ class RLConfig(RunConfig):
     def resumed_values(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         """With another --samples_per_prompt, a training batch keeps its number of prompts."""
         kept = super().resumed_values(values)
-        if "samples_per_prompt" in kept and values.get("samples_per_prompt", 0) > 0:
+        # A key is sent there, so a checkpoint may not name the place by itself.
+        judge_url = kept.pop("judge_url", None)
+        if judge_url and "judge_url" not in values and "judge_model" not in values:
+            raise UserError(
+                f"That run's judge was at a URL. To send your key there again, pass --judge_url {judge_url}"
+            )
+        if "per_device_training_batch_size" in kept and values.get("samples_per_prompt", 0) > 0:
             sequences = kept["per_device_training_batch_size"] * values["samples_per_prompt"]
             kept["per_device_training_batch_size"] = max(1, sequences // kept["samples_per_prompt"])
         return kept
@@ -307,7 +345,7 @@ class RLConfig(RunConfig):
 
     @property
     def has_reward(self) -> bool:
-        return bool(self.critic_model_name_or_path or self.reward_function or self.environment)
+        return bool(self.critic_model_name_or_path or self.reward_function or self.judge_model or self.environment)
 
     @property
     def has_episodes(self) -> bool:

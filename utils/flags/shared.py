@@ -82,6 +82,8 @@ class FormatFlags(Flags):
 class DataFlags(FormatFlags):
     """Which rows a step reads, and how."""
 
+    needs_data: ClassVar[bool] = True
+
     _data = Topic.DATA
     data_path: tuple[str, ...] = flag(
         None, f"Files, folders, hub data sets or file.py:Class[:PATH]. Default, with no data flag: {ORIGINAL_DATA}."
@@ -122,7 +124,8 @@ class DataFlags(FormatFlags):
         super().__post_init__()
         if self.data_split is not None:
             parse_shares(self.data_split)
-        if not self.data_path and not getattr(self, "sft_only_data_path", ()) and not self.is_planning:
+        has_data = self.data_path or getattr(self, "sft_only_data_path", ())
+        if self.needs_data and not has_data and not self.is_planning:
             raise UserError("There is no data to train on. Name some with --data_path.")
         try:
             date.fromisoformat(self.template_date)

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from dschat.utils import log
+from dschat.utils.data.conversation import Conversation
 from dschat.utils.data.rows import Rows
+from dschat.utils.digests import file_digest
 from dschat.utils.flags.rl import RLConfig
 from dschat.utils.job import ranks
 from dschat.utils.job.seeding import seeded
@@ -55,6 +58,9 @@ class Evaluation:
             "the rewards or their code": [functions, code_digests(config.values())],
             **{f"--{name}": getattr(config, name) for name in SETTINGS},
         }
+        if config.judge_model:
+            rubric = file_digest(Path(config.judge_rubric)) if config.judge_rubric else None
+            self.conditions["the judge or its rubric"] = [Path(config.judge_model).name, rubric]
         self.basis = xxhash.xxh3_64_hexdigest(json.dumps(self.conditions).encode())
 
     def rounds(self, models: Models, score: ScoreSamples, first_row: int = 0) -> Iterator[list[Experience]]:
@@ -86,6 +92,13 @@ def outcome_of(sample: Experience) -> Outcome:
 
 
 def answer_rows(samples: Sequence[Experience]) -> list[dict[str, Any]]:
-    return [
-        {"row": sample.index - FIRST_INDEX} | answer_row(sample) | outcome_of(sample).as_row() for sample in samples
-    ]
+    rows = []
+    for sample in samples:
+        row = {"row": sample.index - FIRST_INDEX} | answer_row(sample) | outcome_of(sample).as_row()
+        if sample.asked:
+            asked = Conversation.from_json(sample.asked)
+            row["asked"] = xxhash.xxh3_64_hexdigest(json.dumps([asked.prompt, asked.row], sort_keys=True).encode())
+        if sample.question != sample.prompt_text:
+            row["question"] = sample.question
+        rows.append(row)
+    return rows

@@ -112,4 +112,9 @@ def describe(found: Figures, outcomes: Sequence[Outcome]) -> str:
             lines.append(f"  {name}, on {over(found[f'scored_prompts/{name}'])}: {text}")
     if divergences := _in_words(found, {"kl": "KL", "teacher_kl": "KL to the teacher"}):
         lines.append(f"  On all {prompts:,} prompts: {divergences}")
+    if "judge_failures" in found:
+        lines.append(
+            f"  The judge read {found['judge_prompt_tokens']:,} tokens and wrote {found['judge_completion_tokens']:,}. "
+            f"It gave no verdict on {found['judge_failures']:,} prompt(s)."
+        )
     return "\n".join(lines)

@@ -31,7 +31,8 @@ from dschat.utils.model.files.tokenizer import (
 from dschat.utils.model.reward_reader import RewardReader
 from dschat.utils.model.spec import ModelSpec, require_four_bit
 from dschat.utils.plan.machine import Machine
-from dschat.utils.plan.workload import RolloutLoad, Workload
+from dschat.utils.plan.workload import JudgeLoad, RolloutLoad, Workload
+from dschat.utils.rl.judge.judge import JudgeSetup
 from dschat.utils.rl.schedule import Schedule
 from dschat.utils.rl.tools.toolbox import Toolbox
 from dschat.utils.rollout.sampling import FindStop, tokens_through_stop
@@ -67,12 +68,13 @@ class Inputs:
         self.record = prompt_record(config, self.actor.record) | self.format.record(saved.has_chats)
 
         self.teacher = self._teacher(config) if config.teacher_model_name_or_path else None
+        self.judge = JudgeSetup.of(config)
         self.reader: RewardReader | None = None
         self.reward_format: RewardFormat | None = None
         self.reads_actor_tokens = False  # whether the reward model does, and so can be the start of a critic
         if config.critic_model_name_or_path:
             self._read_reward_model(config)
-        if config.is_planning and not (config.has_reward or self.teacher):
+        if config.is_planning and config.needs_reward and not (config.has_reward or self.teacher):
             self.notes += (
                 "No reward is given, so this counts no reward model or critic. To plan those, give "
                 "--critic_model_name_or_path.",
@@ -167,7 +169,9 @@ class Inputs:
             PROMPTS,
             config.max_prompt_seq_len,
             split_special_tokens=config.split_special_tokens,
-            keep_columns=bool(config.reward_function) or config.has_episodes,
+            keep_columns=bool(config.reward_function or config.judge_model)
+            or config.has_episodes
+            or config.keeps_columns,
         )
         if not self.reward_format:
             return encoder
@@ -214,7 +218,7 @@ class Inputs:
             outputs["actor_ema"] = "actor_ema"
         if config.kl_ctl:
             models["reference"] = actor.as_reference(config.offload_reference_model)
-        models |= self._judges(config)
+        models |= self._scoring_models(config)
         if config.has_critic:
             outputs["critic"] = "critic"
         if config.has_critic and self.reader and self.reads_actor_tokens:
@@ -241,10 +245,11 @@ class Inputs:
             rollouts=replace(rollouts, stale_share=stale_share),
             has_ema=config.enable_ema,
             has_text=bool(config.unsupervised_dataset_name),
+            judge=self._judge_load(config),
             notes=self.notes + assumed_lengths(config, "max_prompt_seq_len", "max_answer_seq_len"),
         )
 
-    def _judges(self, config: RLConfig) -> dict[str, ModelSpec]:
+    def _scoring_models(self, config: RLConfig) -> dict[str, ModelSpec]:
         """The frozen models that score the actor's answers, by role."""
         models = {}
         if self.teacher:
@@ -253,7 +258,11 @@ class Inputs:
         if self.reader:
             stage = _frozen_stage(config.critic_zero_stage)
             models["reward"] = replace(self.reader.spec, zero_stage=stage, offload=config.offload_reward_model)
-        return models
+        return models | self.judge.specs(config) if self.judge else models
+
+    def _judge_load(self, config: RLConfig) -> JudgeLoad | None:
+        group_size = max(config.samples_per_prompt, config.eval_samples)
+        return self.judge.load_on_memory(config, group_size) if self.judge else None
 
 
 class EvalInputs(Inputs):
@@ -274,11 +283,12 @@ class EvalInputs(Inputs):
         )
         rows = self.prompts_at_once(config) * config.eval_samples
         return Workload(
-            {"actor": actor} | self._judges(config),
+            {"actor": actor} | self._scoring_models(config),
             outputs={},
             items=rows,
             sequence_tokens=config.sequence_tokens,
             rollouts=_rollout_load(config, rows, rows, config.eval_samples),
+            judge=self._judge_load(config),
             notes=self.notes + assumed_lengths(config, "max_prompt_seq_len", "max_answer_seq_len"),
         )
 

@@ -18,6 +18,7 @@ from dschat.utils.model.files.weight_files import write_one_file
 from dschat.utils.model.spec import ModelSpec, Tuning
 from dschat.utils.model.value_head import ValueHead
 from dschat.utils.rl.inputs import Inputs
+from dschat.utils.rl.judge.judge import Judge
 from dschat.utils.rl.samples import Experience, Sample
 from dschat.utils.rl.tools.episodes import ToolUse
 from dschat.utils.rollout.sampling import Sampling
@@ -40,6 +41,7 @@ class Models:
     tool_use: ToolUse | None
     inputs: Inputs
     specs: dict[str, ModelSpec]  # by role
+    judge: Judge | None = None
 
     @property
     def trainer(self) -> Trainer:
@@ -111,7 +113,8 @@ class ModelLoader:
     def load(self, sampling: Sampling) -> Models:
         config = self.config
         inputs = self.inputs
-        specs = inputs.workload(config).models
+        workload = inputs.workload(config)
+        specs = workload.models
         builder = builder_for(config, self.chunks, self.updates)
         with_dropout = bool(config.actor_dropout)
         trained = None
@@ -127,6 +130,7 @@ class ModelLoader:
             log.say("At --kl_ctl 0 there is no reference model, and the KL is not measured.")
         teacher = self._frozen(builder, specs.get("teacher"))
         reward = self._frozen(builder, specs.get("reward"))
+        judge = inputs.judge.build(config, workload.judge) if inputs.judge else None
         if trained:
             critic = self._critic(builder, specs)
             actor = Trainer(trained, self.chunks, inputs.tokenizer, inputs.stop_ids, critic=critic, reference=reference)
@@ -141,6 +145,7 @@ class ModelLoader:
             tool_use=self._tool_use(),
             inputs=inputs,
             specs=specs,
+            judge=judge,
         )
 
     def _frozen(self, builder: Builder, spec: ModelSpec | None) -> Predictor | None:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from dschat.utils.data.conversation import message
+from dschat.utils.data.conversation import Conversation, Messages, as_messages, message
+from dschat.utils.data.format import Format
 from dschat.utils.data.tokenizing import Encoded, Note
 from dschat.utils.job import ranks, watchdog
 from dschat.utils.job.seeding import seed_from
@@ -76,6 +77,15 @@ def _play(models: Models, tool_use: ToolUse, share: Sequence[Asked]) -> list[Sam
     return samples
 
 
+def _question(format: Format, prompt: Encoded) -> str | Messages:
+    """A chat's messages, if the run has kept its rows, and otherwise the prompt's text."""
+    if not (prompt.asked and prompt.notes & Note.IS_CHAT):
+        return prompt.text
+    chat = format.as_read(Conversation.from_json(prompt.asked))
+    messages = format.messages(as_messages(chat.prompt), chat)
+    return [*messages, message("assistant", chat.prefill)] if chat.prefill else messages
+
+
 def sample_of(
     models: Models, index: int, prompt: Encoded, turns: Sequence[Answer], replies: Sequence[list[int]] = ()
 ) -> Sample:
@@ -111,4 +121,5 @@ def sample_of(
         asked=prompt.asked,
         completion=completion,
         messages=messages,
+        question=_question(models.inputs.format, prompt),
     )

@@ -16,7 +16,17 @@ from torch import Tensor
 from dschat.utils.packing import on_device, token_list
 
 # A sample that waits for a later update has been scored and logged, so a checkpoint need not hold these.
-NOT_IN_CHECKPOINTS = ("conversation", "asked", "completion", "messages", "episode", "environment", "scores", "details")
+NOT_IN_CHECKPOINTS = (
+    "question",
+    "conversation",
+    "asked",
+    "completion",
+    "messages",
+    "episode",
+    "environment",
+    "scores",
+    "details",
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,7 @@ class Sample:
     messages: Sequence[dict[str, Any]] = ()  # the same as TRL gives it to reward functions, if the prompt is a chat
     episode: Transcript | None = None
     environment: Any = None  # on the rank that played the episode, until the sample has been scored
+    question: str | Sequence[dict[str, Any]] = ""  # the prompt as a judge or a person reads it: messages, or its text
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -203,7 +203,7 @@ class Sampler:
         return DraftPolicy(cost, listed_rates(self._device), self.chunks.draft_tokens)
 
     def _decode_all(self) -> Generator[list[Episode], None, None]:
-        """At each sync, yields the episodes that may have ended. Those with one `Sampling` decode together."""
+        """At each sync, yields the episodes that may have ended. Those that draw alike decode together."""
         # A prompt's answers stay together, and so do rows of like length, since the longest sets what torch reads.
         waiting = sorted(self._unfinished, key=lambda episode: (-len(episode.request.prompt), episode.request.index))
         while True:
@@ -217,7 +217,7 @@ class Sampler:
             if not self._agree(len(waiting)):
                 return
             sampling = waiting[0].request.sampling if waiting else FILLER.sampling
-            alike = [episode for episode in waiting if episode.request.sampling == sampling]
+            alike = [episode for episode in waiting if episode.request.sampling.decodes_with(sampling)]
             yield from self._attempt(alike, sampling)
 
     def _attempt(self, episodes: list[Episode], sampling: Sampling) -> Syncs:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -63,6 +63,10 @@ class Sampling:
             )
         if not self.temperature > 0:
             raise UserError("Sampling needs a temperature above 0. For the likeliest tokens, pass greedy=True.")
+
+    def decodes_with(self, other: "Sampling") -> bool:
+        """Whether rows with the two can share a step. Their seeds, lengths and stop strings are the host's affair."""
+        return replace(self, max_tokens=other.max_tokens, seed=other.seed, find_stop=other.find_stop) == other
 
     def draw(self, logits: Tensor, uniform: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
         """Tokens and their log-probs, both [rows, 1], by inverting the CDF at `uniform`. Reads nothing on the host."""

@@ -268,7 +268,8 @@ class Health:
     def check_evaluation(self, outcomes: Sequence[Outcome]) -> None:
         """One evaluation is evidence enough."""
         symptoms = symptoms_of_answers(self.config, self.inputs, outcomes)
-        self._tell(Symptom(f"eval/{name}", f"On the held-out prompts: {warning}") for name, warning, _ in symptoms)
+        where = "On the held-out prompts: " if self.config.lists("eval_data_path") else ""
+        self._tell(Symptom(f"eval/{name}", where + warning) for name, warning, _ in symptoms)
 
     def _tell(self, symptoms: Iterable[Symptom]) -> None:
         for symptom in symptoms:

@@ -21,6 +21,7 @@ from dschat.utils.rl.schedule import Round
 from dschat.utils.rl.state import LearningState
 from dschat.utils.rollout.decode_loop import DecodeCounts
 
+JUDGE_COUNTS = ("prompt_tokens", "completion_tokens", "failures")
 PHASES = ("rollout_s", "score_s", "train_s")
 
 
@@ -55,14 +56,15 @@ def answer_metrics(samples: Sequence[Experience]) -> dict[str, float]:
 
 
 def scorer_metrics(outcomes: Sequence[Outcome]) -> dict[str, float]:
-    """A curve for each scorer, and for each other number that one has given."""
+    """A curve for each scorer, and for each other number that one has given. A judge's counts are summed."""
     columns: defaultdict[str, list[float]] = defaultdict(list)
     for outcome in outcomes:
         for name, value in {**outcome.scores, **outcome.details}.items():
             if isinstance(value, int | float) and math.isfinite(value) and not name.endswith(f"/{TIMED_OUT}"):
                 columns[name].append(value)
+    totals = {f"judge_{name}": sum(columns.pop(f"judge/{name}")) for name in JUDGE_COUNTS if f"judge/{name}" in columns}
     curves = {f"reward/{name}": sum(map(float, values)) / len(values) for name, values in columns.items()}
-    return curves | {"unscored_share": fmean(outcome.score is None for outcome in outcomes)}
+    return curves | totals | {"unscored_share": fmean(outcome.score is None for outcome in outcomes)}
 
 
 def episode_metrics(outcomes: Sequence[Outcome]) -> dict[str, float]:

@@ -23,10 +23,10 @@ from dschat.utils.user_code import UserCode, file_and_name
 FLAG = "--reward_function"
 
 
-def curve_names(values: Sequence[str]) -> list[str]:
+def curve_names(values: Sequence[str], reserved: Sequence[str] = ()) -> list[str]:
     """Names each function's curve after the function. Names that clash get the file's name, and then a number."""
     places = [file_and_name(value) for value in values]
-    taken = ["model", *(name for _, name in places)]  # The reward model has a curve too.
+    taken = ["model", *reserved, *(name for _, name in places)]  # The reward model has a curve too.
     names = []
     for file, name in places:
         is_unique = taken.count(name) == 1
@@ -51,11 +51,12 @@ class RewardFunctions:
         workers: int = 0,
         stall_timeout: float = math.inf,
         weights: Sequence[float] = (),
+        reserved: Sequence[str] = (),
     ) -> None:
         self.label = f"{FLAG} {' '.join(values)}"
         self.timeout = timeout
         self.retries = retries
-        self.names = curve_names(values)
+        self.names = curve_names(values, reserved)
         self.weights = list(weights) or [1.0] * len(values)
         self.callers: Sequence[Caller]
         code = UserCode(values, FLAG)
@@ -87,6 +88,7 @@ class RewardFunctions:
             workers=config.reward_workers,
             stall_timeout=config.stall_timeout,
             weights=config.reward_weights,
+            reserved=["judge"] if config.judge_model else [],
         )
 
     def start(self, samples: Sequence[Sample], trainer_state: Any = None) -> Callable[[], list[tuple[Mark, ...]]]:

@@ -14,6 +14,7 @@ from dschat.utils.rl.samples import Sample
 
 Mark = dict[str, Any]  # a "score", which may be None, and anything else to log
 TIMED_OUT = "timed_out"  # the key that marks an answer on which a function has hung
+NO_VERDICT = "no_verdict"  # the key that says why a judge has not scored an answer
 HUNG: Mark = {"score": None, TIMED_OUT: True}
 ENOUGH_HUNG = 8  # So many hung answers show that a function mostly hangs, if they are most of those tried.
 

@@ -10,7 +10,7 @@ import numpy as np
 from dschat.utils.engine.predictor import Predictor
 from dschat.utils.errors import UserError
 from dschat.utils.rl.models import Models
-from dschat.utils.rl.rewards.marks import TIMED_OUT
+from dschat.utils.rl.rewards.marks import NO_VERDICT, TIMED_OUT
 from dschat.utils.rl.samples import Experience, Sample
 
 # A number for the whole answer; a number for each action; None to pass over the sample; or a dict that has one of
@@ -65,14 +65,14 @@ def _scored(sample: Sample, scorers: Sequence[Scorer], results: Sequence[Score])
     total = 0.0
     clipped_total = 0.0
     token_rewards = None
-    has_hung = False
+    has_failed = False
     scores: dict[str, float | None] = dict.fromkeys(scorer.name for scorer in scorers)
     details: dict[str, Any] = {}
     for scorer, result in zip(scorers, results, strict=True):
         entries = result if isinstance(result, dict) else {"score": result}
         details |= {f"{scorer.name}/{key}": value for key, value in entries.items() if key != "score"}
         score: Any = entries["score"]
-        has_hung = has_hung or bool(entries.get(TIMED_OUT))
+        has_failed = has_failed or bool(entries.get(TIMED_OUT) or entries.get(NO_VERDICT))
         if score is None:
             continue
         if np.ndim(score):
@@ -91,7 +91,7 @@ def _scored(sample: Sample, scorers: Sequence[Scorer], results: Sequence[Score])
         token_rewards=token_rewards,
         scores=scores,
         details=details,
-        is_scored=has_a_score and not has_hung,  # a partial sum would reward an answer for hanging its penalty
+        is_scored=has_a_score and not has_failed,  # a partial sum would reward an answer for breaking its penalty
     )
 
 

@@ -1,4 +1,4 @@
-"""The scorers that a run's flags ask for: its reward model, its reward functions and its environment."""
+"""The scorers that a run's flags ask for: its reward model, its reward functions, its judge and its environment."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from dschat.utils import log
 from dschat.utils.data.conversation import Conversation
 from dschat.utils.engine.batches import Datum
 from dschat.utils.job import ranks
+from dschat.utils.rl.judge.scorer import judge_scorer
 from dschat.utils.rl.models import Models
 from dschat.utils.rl.rewards.functions import RewardFunctions
 from dschat.utils.rl.rewards.marks import HUNG, Mark, describe_row
@@ -25,7 +26,7 @@ class RewardSources:
     """A `Scorer` for each source of reward that the flags name."""
 
     model: Scorer | None
-    functions: list[Scorer]
+    functions: list[Scorer]  # and after them any judge
     environment: Scorer | None
 
     @staticmethod
@@ -36,10 +37,13 @@ class RewardSources:
             """The pass is put off until the reward functions have been started."""
             return partial(_reward_model_scores, models, state, samples)
 
+        scorers = _function_scorers(functions, state, schedule) if functions else []
+        if models.judge:
+            scorers.append(judge_scorer(models.judge, schedule.config.seed))
         environment_name = models.tool_use.toolbox.reward_name if models.tool_use else ""
         return RewardSources(
             model=Scorer("model", 1.0, by_model, state.clipped) if models.reward else None,
-            functions=_function_scorers(functions, state, schedule) if functions else [],
+            functions=scorers,
             environment=Scorer(environment_name, 1.0, _environment_scores) if environment_name else None,
         )
 

@@ -123,8 +123,8 @@ class Toolbox:
         if hasattr(environment, "get_reward"):
             self.reward_name = name
         config = self.config
-        other_signal = config.reward_function or config.critic_model_name_or_path or config.teacher_model_name_or_path
-        if not self.reward_name and not other_signal:
+        models = (config.critic_model_name_or_path, config.judge_model, config.teacher_model_name_or_path)
+        if config.needs_reward and not (self.reward_name or config.reward_function or any(models)):
             raise UserError(f"{self.label} has no method get_reward. Give it one, or add a --reward_function.")
 
     def _step(self, desk: Desk, what: str, function: Any, arguments: dict[str, Any] | None = None) -> Any:

@@ -1,0 +1,1 @@
+"""A language model as a reward: one behind a URL, or one on our own decoder."""
