@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import conventions
+import judges
 import models
 import own_loops
 import pytest
@@ -254,6 +255,31 @@ def test_episodes_and_their_evaluation_are_those_of_one_rank(tmp_path, on_one, o
         assert first == second != [] and first_kl == pytest.approx(second_kl, abs=1e-3)
     one, two = on_one("grpo", alone), on_two("grpo", shared).folder
     tiny.assert_same_training(one / "actor", two / "actor", tmp_path / "one/model")
+
+
+def test_kto_and_its_evaluation_depend_on_neither_ranks_nor_chunks(tmp_path, supervised, on_one, on_two):
+    rows = [
+        {"prompt": row["prompt"], "answer": row["chosen"], "thumbs": n % 4 == 0} for n, row in enumerate(tiny.pairs(32))
+    ]
+    flags = supervised | dict.fromkeys(("data_path", "eval_data_path"), tiny.write_jsonl(tmp_path / "d.jsonl", rows))
+    flags |= {"preference_loss": "kto", "sft_weight": 2, "data_split": None, "max_steps": 4, "save_rollouts": True}
+    one = on_one("dpo", flags)
+    two = on_two("dpo", flags | {"per_device_train_batch_size": 4, "micro_batch_tokens": 20, "zero_stage": 3}).folder
+    tiny.assert_same_training(one, two, flags["model_name_or_path"])
+    assert (
+        tiny.metrics(two, "kl") == pytest.approx(tiny.metrics(one, "kl"), abs=1e-3) and tiny.metrics(one, "kl")[-1] > 0
+    )
+    assert tiny.metrics(two)[-1]["eval_loss"] == pytest.approx(tiny.metrics(one)[-1]["eval_loss"], abs=1e-4)
+    first, second = (json.loads((folder / "run.json").read_bytes()) for folder in (one, two))
+    assert first["early_answers"] == second["early_answers"] != []
+
+
+def test_sampled_rows_and_a_local_judges_scores_are_those_of_one_rank(tmp_path, common, actor, on_one, on_two):
+    flags = {"actor_model_name_or_path": actor, "data_path": common["eval_data_path"], "dtype": "fp32", "keep": "all"}
+    flags |= {"judge_model": judges.local_judge(tmp_path), "samples_per_prompt": 2, "max_answer_seq_len": 6}
+    one, two = on_one("sample", flags), on_two("sample", flags).folder
+    rows = tiny.read_jsonl(one / "rows.jsonl")
+    assert rows == tiny.read_jsonl(two / "rows.jsonl") and len({row["score"] for row in rows}) > 1
 
 
 def test_zero3_on_one_rank_unfuses_its_own_shard_exactly(assert_like_one_rank, on_two, flags_for):

@@ -25,6 +25,7 @@ from dschat.utils.rl.rewards.scoring import Scorer, run_scorers
 from dschat.utils.rl.rewards.sources import RewardSources
 from dschat.utils.rl.rollouts import roll_out
 from dschat.utils.rl.run import RLRun
+from dschat.utils.rl.sample_run import SampleRun
 from dschat.utils.rl.samples import Experience, Sample, answer_lengths, in_groups, joined, split_answers
 from dschat.utils.rl.state import LearningState
 from dschat.utils.rollout.sampler import Sampler
@@ -76,6 +77,7 @@ __all__ = [
     "EvalInputs",
     "RLRun",
     "EvalRun",
+    "SampleRun",
     "ModelLoader",
     "Models",
     "LearningState",

@@ -8,10 +8,12 @@ from dschat.entry import run_module
 COMMANDS = {
     "sft": ("step1_supervised_finetuning.main", "step 1: fine-tune on prompts and answers"),
     "reward": ("step2_reward_model.main", "step 2: train a reward model on preference pairs"),
-    "dpo": ("step2_dpo_finetuning.main", "fine-tune directly on preference pairs"),
+    "dpo": ("step2_dpo_finetuning.main", "fine-tune directly on preference pairs, or on thumbs"),
     "rlhf": ("step3_rlhf_finetuning.main", "step 3: PPO, RLOO or GRPO"),
     "grpo": ("step3_rlhf_finetuning.grpo", "step 3 with GRPO's usual settings: needs a model, data and a reward"),
     "eval": ("step3_rlhf_finetuning.evaluate", "measure a model's reward and pass@k, and save its answers"),
+    "sample": ("step3_rlhf_finetuning.sample", "answer prompts, and keep all, the best or pairs to train on"),
+    "compare": ("tools.compare", "say which of two models is better, and show their answers side by side"),
     "plan": ("tools.plan", "say whether a run fits, from configs alone"),
     "demo": ("tools.demo", "teach distilgpt2 to write positive text"),
     "score": ("tools.score", "score texts with a reward model"),

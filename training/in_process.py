@@ -1,6 +1,5 @@
 """`dschat.train`: a command, run in the caller's own process."""
 
-import gc
 import json
 import os
 import signal
@@ -11,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import torch
 
 from dschat.entry import configure_allocators
 from dschat.recipes import RECIPES
 from dschat.utils import log
 from dschat.utils.data.in_memory import write_rows
+from dschat.utils.engine import zero
 from dschat.utils.errors import Stopped, UserError
+from dschat.utils.flags.resumed import ANSWERING_COMMANDS
 from dschat.utils.flags.rl import RLConfig
 from dschat.utils.flags.settings_file import Setting
 from dschat.utils.flags.shared import RunConfig, default_cache_folder
@@ -33,8 +33,8 @@ ROW_FLAGS = ("data_path", "eval_data_path", "sft_only_data_path", "unsupervised_
 class TrainResult:
     """What a finished run has left."""
 
-    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl; for `eval`, its figures alone
-    model_dir: str  # the trained model, or step 3's actor; for `eval`, the model that was evaluated
+    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl; for `eval` and `sample`, their figures alone
+    model_dir: str  # the trained model, or step 3's actor; for `eval` and `sample`, the model that answered
     output_dir: str
 
 
@@ -54,7 +54,7 @@ def train(command: str, flags: Mapping[str, Any]) -> TrainResult:
             if stop.exit_status == 128 + signal.SIGINT:
                 raise KeyboardInterrupt(str(stop)) from None
             raise
-    _free_the_card()
+    zero.free_models()
     return _result(config)
 
 
@@ -120,16 +120,10 @@ def _setting(name: str, value: Any) -> Setting:
     return Setting(texts, place)
 
 
-def _free_the_card() -> None:
-    for _ in range(2):  # one pass destroys the engines, and the next frees them
-        gc.collect()
-    torch.cuda.empty_cache()
-
-
 def _result(config: RunConfig) -> TrainResult:
     ranks.barrier()  # the first rank writes the files
     folder = Path(config.output_dir or "").resolve()
-    if isinstance(config, RLConfig) and config.command == "eval":
+    if isinstance(config, RLConfig) and config.command in ANSWERING_COMMANDS:
         figures = json.loads((folder / "eval.json").read_bytes())
         return TrainResult([figures], config.actor_model_name_or_path, str(folder))
     metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]

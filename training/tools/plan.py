@@ -16,6 +16,7 @@ from dschat.recipes import RECIPES
 from dschat.utils import log
 from dschat.utils.errors import DoesNotFit, UserError
 from dschat.utils.flags.command_line import Parser
+from dschat.utils.flags.resumed import ANSWERING_COMMANDS
 from dschat.utils.flags.shared import RunConfig
 from dschat.utils.job import ranks
 from dschat.utils.model.rates import CARDS, CPU, USUAL_CARD, Rates, listed_rates
@@ -78,7 +79,7 @@ def _machine(args: argparse.Namespace, config: RunConfig) -> Machine:
 
 def _outlook(inputs: Any, config: RunConfig, machine: Machine) -> Outlook | None:
     """Only data on this machine is read, so a plan never downloads any."""
-    if "data_path" in config.given and config.command != "eval":
+    if "data_path" in config.given and config.command not in ANSWERING_COMMANDS:
         absent = [path for path in (*config.data_path, *config.eval_data_path) if not Path(path).exists()]
         if absent:
             log.say(f"This plan goes without the data, since {absent[0]} is no file or folder here.")

@@ -66,6 +66,13 @@ def join_job(stall_timeout: float) -> None:
         deepspeed.init_distributed(timeout=timeout, auto_mpi_discovery=False, verbose=False)
 
 
+def free_models() -> None:
+    """Gives back the memory of the models that nothing refers to any more."""
+    for _ in range(2):  # one pass destroys the engines, and the next frees them
+        gc.collect()
+    torch.cuda.empty_cache()
+
+
 def require_support(dtype: torch.dtype) -> None:
     if dtype == torch.float16 and not library().get_accelerator().is_fp16_supported():
         raise UserError("DeepSpeed cannot train in fp16 on this device. Use --dtype auto.")
