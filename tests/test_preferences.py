@@ -40,6 +40,7 @@ def rows_read(file, actor, **flags):
 
 
 def trl_loss(name, policy, reference, folder):
+    """With each row's tokens, in the order in which TRL has taken them."""
     trl = pytest.importorskip("trl")
     from trl.experimental import cpo
 
@@ -59,7 +60,8 @@ def trl_loss(name, policy, reference, folder):
         trainer = trl.DPOTrainer(model, start, args=trl.DPOConfig(**settings), **parts)
     batch = trainer.data_collator(list(trainer.train_dataset))
     with torch.no_grad():
-        return trainer.compute_loss(trainer.model.eval(), batch).item()
+        loss = trainer.compute_loss(trainer.model.eval(), batch).item()
+    return loss, [row["prompt_ids"] + row["completion_ids"] for row in trainer.train_dataset if name == "kto"]
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -71,10 +73,13 @@ def test_each_loss_is_trls(tmp_path, name):
     trainer = load_trainer(actor, TrainerConfig(max_prompt_seq_len=32, max_answer_seq_len=32))
     if config.has_reference:
         trainer.reference = load_trainer(reference, TrainerConfig(max_prompt_seq_len=32, max_answer_seq_len=32))
+    wanted, order = trl_loss(name, actor, reference, tmp_path)
+    if order:
+        rows.sort(key=lambda row: order.index(row.tokens))
     kl = dpo.estimate_kl(trainer, rows, config) if name == "kto" else 0
     weights = config.kto_weights(good_rows=2, bad_rows=4)
     means = trainer.evaluate(dpo.to_data(trainer, rows, kl), lambda batch: dpo.compute_losses(batch, config, weights))
-    assert means["loss"] + means.get("sft_loss", 0) == pytest.approx(trl_loss(name, actor, reference, tmp_path), 1e-4)
+    assert means["loss"] + means.get("sft_loss", 0) == pytest.approx(wanted, 1e-4)
     assert kl > 1 or name != "kto"
 
 
