@@ -46,3 +46,11 @@ def computed_tokens(sequences: Sequence[Tokens]) -> int:
     tokens = sum(map(len, sequences))
     distinct = distinct_tokens(sequences)
     return distinct if is_worth_sharing(tokens - distinct, tokens) else tokens
+
+
+def common_prefix(first: list[int], second: list[int]) -> int:
+    """How many tokens the two lists share at their start."""
+    for position, (left, right) in enumerate(zip(first, second, strict=False)):
+        if left != right:
+            return position
+    return min(len(first), len(second))

@@ -25,6 +25,7 @@ from dschat.utils.model.files.tokenizer import (
     with_one_bos,
     without_closing_eos,
 )
+from dschat.utils.prefixes import common_prefix
 
 DIALOGUE_REPLY = re.compile(rf"(?s){REPLY_CUE}(.*?)(?=\n\nHuman:)")
 # A long text is tokenized this far past the limit, so that where it is cut off cannot change the tokens that are kept.
@@ -92,14 +93,6 @@ class Encoded:
         tokens = self.rejected if rejected else self.tokens
         skipped = self.rejected_skipped if rejected else self.skipped
         return np.setdiff1d(np.arange(self.start, len(tokens)), skipped, assume_unique=True)
-
-
-def common_prefix(first: list[int], second: list[int]) -> int:
-    """How many tokens the two lists share at their start."""
-    for position, (left, right) in enumerate(zip(first, second, strict=False)):
-        if left != right:
-            return position
-    return min(len(first), len(second))
 
 
 def _is_too_long(row: Encoded) -> bool:

@@ -13,7 +13,7 @@ from dschat.utils.rollout.drafter import Drafter
 from dschat.utils.rollout.episodes import Episode
 from dschat.utils.rollout.paged_cache import PagedCache
 from dschat.utils.rollout.prefill_passes import prefill_passes
-from dschat.utils.rollout.sampling import Sampling
+from dschat.utils.rollout.sampling import Opening, Sampling
 from dschat.utils.rollout.scheduler import PagedRow, PageScheduler
 from dschat.utils.rollout.slots import MAX_STEPS_PER_SYNC, Drawn, Slots
 
@@ -35,6 +35,7 @@ class DecodeCounts:
     steps: int = 0
     row_steps: int = 0  # each step counts once for every row that drew in it
     tokens: int = 0
+    prefilled: int = 0  # tokens, of which those that rows have in common in one pass count for each
 
     def add(self, steps: int, drawn: Sequence[Drawn]) -> None:
         self.steps += steps
@@ -46,7 +47,8 @@ class DecodeLoop:
     """Decodes episodes that share one `Sampling`, on one paged cache.
 
     The cache starts at `usual_pages` by window, if that is given, since each growth costs new graphs. A row that comes
-    to `most_tokens` leaves with its episode unfinished. With no `drafts`, a step draws one token a row.
+    to `most_tokens` leaves with its episode unfinished. With no `drafts`, a step draws one token a row. With an
+    `opening`, episodes are added and dropped between syncs.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class DecodeLoop:
         most_tokens: int = sys.maxsize,
         drafts: DraftPolicy | None = None,
         counts: DecodeCounts | None = None,
+        opening: Opening | None = None,
     ) -> None:
         self.cache = cache
         self.prefill_tokens = chunks.prefill_tokens
@@ -74,18 +77,55 @@ class DecodeLoop:
         self.usual_pages = usual_pages or {}
         self.drafts = drafts
         self.counts = counts or DecodeCounts()
-        self.episodes: dict[PagedRow, Episode] = {}  # of the rows that have not left
-        for episode in episodes:
-            text = episode.text
-            row = PagedRow(text, limit=min(len(text) + episode.room, most_tokens), group=episode.request.index)
-            self.episodes[row] = episode
-        self.scheduler = PageScheduler(list(self.episodes), chunks.rollout_rows, chunks.cache_tokens, cache.pages)
-        drafter = Drafter(sum(row.limit for row in self.episodes), cache.device) if drafts else None
-        table_pages = max(1, self.scheduler.table_pages)
-        self.slots = Slots(cache, sampling, agree(self.scheduler.slots), table_pages, drafter)
+        self.most_tokens = most_tokens
+        self.is_open = opening is not None
+        self.episodes = {self._row_of(episode): episode for episode in episodes}  # of the rows that have not left
+        self._rows = {episode: row for row, episode in self.episodes.items()}  # and of those that are kept
+        open_tokens = opening.most_tokens if opening else 0
+        self.scheduler = PageScheduler(
+            list(self.episodes),
+            chunks.rollout_rows,
+            chunks.cache_tokens,
+            cache.pages,
+            open_tokens=open_tokens,
+            skips_stored=self.is_open and cache.model.paths.prefix_trees,
+        )
+        all_tokens = open_tokens * self.scheduler.slots or sum(row.limit for row in self.episodes)
+        self.slots = Slots(
+            cache,
+            sampling,
+            count=agree(self.scheduler.slots),
+            table_pages=max(1, self.scheduler.table_pages),
+            drafter=Drafter(all_tokens, cache.device) if drafts else None,
+            is_mixed=bool(opening and opening.is_mixed),
+        )
         self.steps_done = 0
         self._parked_at: dict[PagedRow, int] = {}  # the step at which its last turn ended
         self._left: list[Episode] = []  # since the last sync
+
+    def _row_of(self, episode: Episode) -> PagedRow:
+        text = episode.text
+        return PagedRow(text, limit=min(len(text) + episode.room, self.most_tokens), group=episode.request.index)
+
+    def add(self, episode: Episode) -> None:
+        """It takes over the row of the episode that it comes after, if that is still kept."""
+        row = self._row_of(episode)
+        earlier_row = self._rows.pop(episode.after, None) if episode.after and episode.after.is_over else None
+        episode.after = None
+        if earlier_row and earlier_row in self.scheduler.kept:
+            self.scheduler.go_on(earlier_row, row.tokens, row.limit)
+            row = earlier_row
+        else:
+            self.scheduler.add(row)
+        self.episodes[row] = episode
+        self._rows[episode] = row
+
+    def drop(self, episode: Episode) -> None:
+        """Frees the slot and the pages of an episode, whether it runs or is kept."""
+        row = self._rows.pop(episode, None)
+        if row:
+            self.episodes.pop(row, None)
+            self.scheduler.remove(row)
 
     def has_rows_here(self) -> bool:
         return bool(self.episodes)
@@ -139,6 +179,7 @@ class DecodeLoop:
         if not self.agree(self.scheduler.wants_prefill):
             return
         due = self.scheduler.admit(self.prefill_tokens)
+        self.counts.prefilled += sum(prefill.row.cached - prefill.start for prefill in due)
         self._grow_cache()
         if self.slots.drafter:
             texts = [(prefill.row.group, tuple(prefill.row.tokens), prefill.start) for prefill in due]
@@ -160,6 +201,7 @@ class DecodeLoop:
             return
         self._grow_cache()
         self.slots.load(rows, [self.episodes[row].next_uniforms(min(most_tokens, row.room)) for row in rows])
+        self.slots.load_settings([self.episodes[row].request.sampling for row in rows])
         next_rows = [*scheduler.held, *islice(scheduler.waiting, 1)]
         steps_left = max((row.room for row in next_rows), default=0)
         with self.stepping():
@@ -190,9 +232,14 @@ class DecodeLoop:
                 self._end(row)
 
     def _end(self, row: PagedRow) -> None:
-        self.scheduler.end(row)
+        episode = self.episodes.pop(row)
+        if self.is_open:
+            self.scheduler.keep(row)
+        else:
+            self.scheduler.end(row)
+            del self._rows[episode]
         self._parked_at.pop(row, None)
-        self._left.append(self.episodes.pop(row))
+        self._left.append(episode)
 
     def _take_replies(self) -> None:
         """A count of steps says when each reply is due, and then it is waited for.

@@ -31,6 +31,7 @@ class Episode:
         self.logprobs = array("f", begun.logprobs.tobytes() if begun else b"")
         self.awaited: Future[list[int] | None] | None = None
         self.is_over = False
+        self.after: Episode | None = None  # in an open batch: one that has ended, and whose pages it may take over
         self._pauses_at = len(self.drawn) + budget if budget else request.sampling.max_tokens
         self._searched = len(self.drawn)  # so many of those tokens hold no stop string
         self._version = begun.version if begun else 0  # of the weights that began the current turn

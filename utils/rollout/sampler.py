@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,7 +29,7 @@ from dschat.utils.rollout.episodes import Episode, Reply
 from dschat.utils.rollout.paged_cache import PagedCache, states_of
 from dschat.utils.rollout.plain import generate_plainly
 from dschat.utils.rollout.projections import joined_projections, weights_first
-from dschat.utils.rollout.sampling import Answer, Request, Sampling
+from dschat.utils.rollout.sampling import Answer, Opening, Request, Sampling
 
 Syncs = Iterator[list[Episode]]  # gives the episodes that have left at each sync
 FILLER = Request([0], Sampling(max_tokens=1, stop_ids=()), index=0)  # for a rank that only keeps in step
@@ -59,7 +59,9 @@ class Sampler:
         self.access = access or WeightAccess()
         self.counts = DecodeCounts()
         self._unfinished: dict[Episode, None] = {}  # in the order in which they were added
-        self._has_newcomers = False
+        self._newcomers: list[Episode] = []  # since the last step
+        self._dropped: list[Episode] = []
+        self._opening: Opening | None = None  # while the batch is open
         self._weights: ExitStack | None = None  # restores them, and is None during a pause
         self._syncs: Generator[list[Episode], None, None] | None = None  # the work under way
         self._usual_pages: dict[int, int] = {}
@@ -86,11 +88,18 @@ class Sampler:
         return [answers[first : first + group_size] for first in range(0, len(answers), group_size)]
 
     def add(
-        self, request: Request, reply: Reply | None = None, *, begun: Answer | None = None, budget: int | None = None
+        self,
+        request: Request,
+        reply: Reply | None = None,
+        *,
+        begun: Answer | None = None,
+        budget: int | None = None,
+        after: Episode | None = None,
     ) -> Episode:
         """Queues a request. `reply` gets each of its answers that stops, and other rows decode while it works.
 
         With a `budget`, the answer is "paused" after so many new tokens. It goes on if it is given again as `begun`.
+        In an open batch, what it shares with the finished episode that it comes `after` is not prefilled again.
         """
         self._check(request.prompt, request.room)
         if reply and (begun or budget):
@@ -98,9 +107,33 @@ class Sampler:
         if begun and (begun.finish_reason != "paused" or len(begun.tokens) >= request.room):
             raise UserError("Only an answer that has been paused, and has room left, can go on.")
         episode = Episode(request, reply, begun, budget)
+        episode.after = after if self._opening else None
         self._unfinished[episode] = None
-        self._has_newcomers = True
+        self._newcomers.append(episode)
         return episode
+
+    def drop(self, episode: Episode) -> None:
+        """Gives up an episode, or frees the pages that an open batch has kept of a finished one."""
+        if episode in self._unfinished or self._opening:
+            self._unfinished.pop(episode, None)
+            self._dropped.append(episode)
+
+    @contextmanager
+    def kept_open(self, opening: Opening) -> Iterator[None]:
+        """In this block, requests join the running rows as they are added, and disturb none of them.
+
+        That takes pages, and a rope that is the same at all lengths. Any other model starts its rows again.
+        """
+        self.pause()
+        has_pages = self.model.paths.decoding != "plain"
+        if has_pages and not 0 < self.model.rope_switch < opening.most_tokens:
+            self._opening = opening
+        try:
+            yield
+        finally:
+            self._opening = None
+            self._unfinished = {}
+            self.pause()
 
     def _check(self, prompt: Sequence[int], answer_tokens: int) -> None:
         if np.ndim(prompt) != 1 or not len(prompt) or not np.issubdtype(np.asarray(prompt).dtype, np.integer):
@@ -126,15 +159,16 @@ class Sampler:
     def step(self) -> list[Episode]:
         """Decodes until the host's next sync, and gives the episodes that have ended.
 
-        Requests that were added since the last step join now, which prefills the running ones again.
+        Requests that were added since the last step join now. Unless the batch is `kept_open`, that prefills the
+        running ones again.
         """
         try:
             if self._weights is None:
                 self._take_weights()
-            if self._agree(self._has_newcomers) or self._syncs is None:
+            has_changed = not self._opening and self._agree(len(self._newcomers) + len(self._dropped))
+            if has_changed or self._syncs is None:
                 self._stop_decoding()
-                self._syncs = self._decode_all()
-                self._has_newcomers = False
+                self._syncs = self._decode_while_open(self._opening) if self._opening else self._decode_all()
             left = next(self._syncs, [])
         except BaseException:
             self.pause()
@@ -175,6 +209,9 @@ class Sampler:
             self._weights = stack.pop_all()
 
     def _stop_decoding(self) -> None:
+        """The next step begins anew, from all that is unfinished."""
+        self._newcomers = []
+        self._dropped = []
         if self._syncs is not None:
             self._syncs.close()
             self._syncs = None
@@ -220,9 +257,16 @@ class Sampler:
             alike = [episode for episode in waiting if episode.request.sampling.decodes_with(sampling)]
             yield from self._attempt(alike, sampling)
 
+    def _decode_while_open(self, opening: Opening) -> Generator[list[Episode], None, None]:
+        """It begins again only after the card has run out of memory."""
+        while True:
+            self._newcomers = []
+            yield from self._attempt([episode for episode in self._unfinished if not episode.is_over], opening.sampling)
+            yield [episode for episode in self._unfinished if episode.is_over]
+
     def _attempt(self, episodes: list[Episode], sampling: Sampling) -> Syncs:
         """If the card runs out, this halves the chunks. The draws are fixed, so going on later gives the same."""
-        rows = min(len(episodes), self.chunks.rollout_rows)
+        rows = self.chunks.rollout_rows if self._opening else min(len(episodes), self.chunks.rollout_rows)
         try:
             if self.model.paths.decoding == "plain":
                 yield self._answer_a_wave(episodes)
@@ -242,7 +286,7 @@ class Sampler:
     def _decode_by_rope(self, episodes: list[Episode], sampling: Sampling) -> Syncs:
         """Some ropes change past a length. A row that passes that switch is prefilled again, among the long ones."""
         switch = self.model.rope_switch
-        if not switch:
+        if not switch or self._opening:
             yield from self._decode(episodes, sampling)
             return
         short = [episode for episode in episodes if len(episode.request.prompt) + len(episode.drawn) <= switch]
@@ -267,13 +311,25 @@ class Sampler:
             most_tokens=most_tokens,
             drafts=self._drafts(),
             counts=self.counts,
+            opening=self._opening,
         )
         with closing(loop):
-            while self._agree(loop.has_rows_here()):
+            while loop.is_open or self._agree(loop.has_rows_here()):
+                watchdog.beat()
+                if loop.is_open:
+                    self._hand_changes_to(loop)
                 left = loop.run_to_next_sync()
                 if not loop.has_rows_here():
                     self._remember_pages(cache)
                 yield left
+
+    def _hand_changes_to(self, loop: DecodeLoop) -> None:
+        for episode in self._newcomers:
+            loop.add(episode)
+        for episode in self._dropped:
+            loop.drop(episode)
+        self._newcomers = []
+        self._dropped = []
 
     def _remember_pages(self, cache: PagedCache) -> None:
         for window, pages in cache.pages.items():

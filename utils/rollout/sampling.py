@@ -22,7 +22,7 @@ DIGIT_BITS = 15  # a probability in fp32 uses only its low 30 bits
 MASS_UNITS = 2.0**48
 
 
-def least_in_nucleus(probs: Tensor, share: float) -> Tensor:
+def least_in_nucleus(probs: Tensor, share: float | Tensor) -> Tensor:
     """For each row, the smallest of the largest probabilities that make up this share of its sum. It sorts nothing.
 
     Positive floats are ordered as their bits are, so two histograms of the mass give the result's high and low bits.
@@ -41,6 +41,21 @@ def least_in_nucleus(probs: Tensor, share: float) -> Tensor:
         mass.masked_fill_(digits != digit, 0)
         least += digit << shift
     return torch.minimum(least.int().view(torch.float32), probs.amax(1, keepdim=True))
+
+
+def _drawn(probs: Tensor, uniform: Tensor) -> Tensor:
+    cdf = probs.cumsum(1)
+    return torch.searchsorted(cdf, uniform * cdf[:, -1:], right=True).clamp_(max=probs.shape[1] - 1)
+
+
+def draw_each(logits: Tensor, uniform: Tensor, vocabulary: int, settings: Tensor) -> tuple[Tensor, Tensor]:
+    """As `Sampling.draw`, where each row has its own `Sampling.row_settings`."""
+    temperature, top_p, is_greedy = settings.split(1, dim=1)
+    logprobs = log_distribution(logits.float() / temperature, vocabulary, 1.0)
+    probs = logprobs.exp()
+    drawn = _drawn(probs * (probs >= least_in_nucleus(probs, top_p)), uniform)
+    token = torch.where(is_greedy > 0, logprobs.argmax(1, keepdim=True), drawn)
+    return token, logprobs.gather(1, token)
 
 
 @dataclass(frozen=True)
@@ -64,6 +79,11 @@ class Sampling:
         if not self.temperature > 0:
             raise UserError("Sampling needs a temperature above 0. For the likeliest tokens, pass greedy=True.")
 
+    @property
+    def row_settings(self) -> tuple[float, float, float]:
+        """All in which the rows of a mixed batch may differ on the device."""
+        return self.temperature, self.top_p, float(self.greedy)
+
     def decodes_with(self, other: "Sampling") -> bool:
         """Whether rows with the two can share a step. Their seeds, lengths and stop strings are the host's affair."""
         return replace(self, max_tokens=other.max_tokens, seed=other.seed, find_stop=other.find_stop) == other
@@ -71,12 +91,7 @@ class Sampling:
     def draw(self, logits: Tensor, uniform: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
         """Tokens and their log-probs, both [rows, 1], by inverting the CDF at `uniform`. Reads nothing on the host."""
         logprobs = log_distribution(logits, vocabulary, self.temperature)
-        if self.greedy:
-            token = logprobs.argmax(1, keepdim=True)
-        else:
-            cdf = self._truncated(logprobs.exp()).cumsum(1)
-            token = torch.searchsorted(cdf, uniform * cdf[:, -1:], right=True)
-            token.clamp_(max=logprobs.shape[1] - 1)
+        token = logprobs.argmax(1, keepdim=True) if self.greedy else _drawn(self._truncated(logprobs.exp()), uniform)
         return token, logprobs.gather(1, token)
 
     def _truncated(self, probs: Tensor) -> Tensor:
@@ -123,6 +138,15 @@ class Request:
         """One draw for each position of the whole episode."""
         generator = np.random.default_rng([self.sampling.seed, self.index, self.sample])
         return generator.random(self.sampling.max_tokens, dtype=np.float32)
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The requests that an open batch takes. Unless it `is_mixed`, all must decode with its `sampling`."""
+
+    sampling: Sampling
+    most_tokens: int  # in a prompt with its answer
+    is_mixed: bool = False  # Each row then has its own temperature and top-p, or is greedy.
 
 
 def through_first_stop(tokens: Sequence[int], stop_ids: Sequence[int]) -> int | None:

@@ -2,7 +2,8 @@
 
 A row *waits* with no pages, is *held* once it has them, and is *parked* between the turns of an episode. The oldest
 held rows have the slots. When pages run out, parked rows and then the youngest held ones lose theirs, and are prefilled
-again later.
+again later. In an *open* batch, rows are added at any time, and one that has ended is *kept* with its pages until those
+are needed, in case a later request goes on from it.
 """
 
 import math
@@ -10,9 +11,13 @@ from array import array
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
+import xxhash
+
 from dschat.utils.model.states import RECURRENT
+from dschat.utils.prefixes import common_prefix
 
 PAGE_TOKENS = 32
 # The page that stands in a table for none. Idle slots write to it, and no result depends on it.
@@ -137,48 +142,69 @@ class PagePool:
         return self.size
 
 
-def _assign_prefixes(rows: Sequence[PagedRow]) -> int:
-    """Fills in each row's `prefixes`, with equal ids for equal text. Returns the number of distinct ids."""
-    ids: dict[Hashable, int] = {}
-    for row in rows:
-        for end in range(PAGE_TOKENS, len(row.tokens), PAGE_TOKENS):
-            # The id of the page before stands for all the earlier text.
-            text = (*row.prefixes[-1:], *row.tokens[end - PAGE_TOKENS : end])
-            row.prefixes.append(ids.setdefault(text, len(ids)))
-    return len(ids)
+def _assign_prefixes(row: PagedRow) -> None:
+    """Fills in the row's `prefixes`. Each is a hash of all the text through its page."""
+    digest = xxhash.xxh3_128()
+    for end in range(PAGE_TOKENS, len(row.tokens), PAGE_TOKENS):
+        digest.update(array("i", row.tokens[end - PAGE_TOKENS : end]).tobytes())
+        row.prefixes.append(digest.intdigest())
 
 
 class PageScheduler:
     """Decides which rows are prefilled and which decode, and hands out their pages.
 
     Each pool has `cache_tokens` at most, but always enough for any single row. With `cache_tokens` 0, it has enough for
-    a row of full length in every slot.
+    a row of full length in every slot. With `open_tokens`, the batch is open to rows of up to that length. With
+    `skips_stored`, a new row is not prefilled through the pages that it finds in the pool.
     """
 
-    def __init__(self, rows: Sequence[PagedRow], slots: int, cache_tokens: int, windows: Iterable[int] = (0,)) -> None:
-        self.slots = min(slots, len(rows))
-        self.waiting = deque(rows)
+    def __init__(
+        self,
+        rows: Sequence[PagedRow],
+        slots: int,
+        cache_tokens: int,
+        windows: Iterable[int] = (0,),
+        *,
+        open_tokens: int = 0,
+        skips_stored: bool = False,
+    ) -> None:
+        self.slots = slots if open_tokens else min(slots, len(rows))
+        self.waiting = deque[PagedRow]()
         self.held: list[PagedRow] = []
         self.parked: list[PagedRow] = []
+        self.kept: dict[PagedRow, None] = {}  # the oldest first
         self.evictions = 0
         self._tokens_drawn = 0
         self._rows_ended = 0
+        self._unwritten: set[int] = set()  # the prefixes of the pages whose prefill has yet to run
+        for row in rows:
+            self.add(row)
 
-        shared_pages = _assign_prefixes(rows)
         pages_by_row = [pages_for(row.limit - 1) for row in rows]
-        private_pages = sum(pages_by_row) - sum(len(row.prefixes) for row in rows)
-        self.table_pages = max(pages_by_row, default=0)
+        self.table_pages = max([pages_for(open_tokens), *pages_by_row])
         budget = pages_for(cache_tokens) or self.slots * self.table_pages
-        self._capacity = min(max(budget, self.table_pages), shared_pages + private_pages)
+        self._capacity = max(budget, self.table_pages)
+        most_states = states_for(self.slots)
+        if not open_tokens:  # All rows are known, and may need less.
+            shared_pages = len({prefix for row in rows for prefix in row.prefixes})
+            private_pages = sum(pages_by_row) - sum(len(row.prefixes) for row in rows)
+            self._capacity = min(self._capacity, shared_pages + private_pages)
+            most_states = min(most_states, len(rows))
         self.pools = {window: PagePool(window, self._capacity) for window in windows}
         if RECURRENT in self.pools:
-            self.pools[RECURRENT].capacity = min(states_for(self.slots), len(rows))
+            self.pools[RECURRENT].capacity = most_states
+        # A stored page does not hold the states, nor a sliding layer's keys, that the next token would need.
+        self._skips_stored = skips_stored and list(self.pools) == [0]
+
+    def add(self, row: PagedRow) -> None:
+        _assign_prefixes(row)
+        self.waiting.append(row)
 
     @property
     def wants_prefill(self) -> bool:
         """Whether a waiting row could take a free slot, or a held row has tokens that are not cached yet."""
         has_free_slot = len(self.held) < self.slots
-        if self.waiting and has_free_slot and self._can_admit(self._growth()):
+        if self.waiting and has_free_slot and (self.kept or self._can_admit(self._growth())):
             return True
         return any(self._is_behind(row) for row in self.held)
 
@@ -188,13 +214,14 @@ class PageScheduler:
         A prefill is a separate pass, so further rows, of `ahead_tokens` in all, are made ready before they have a slot.
         """
         due = []
+        self._unwritten = set()
         for row in list(self.held):
             if self._is_behind(row) and self._make_room(row, len(row.tokens)):
                 due.append(self._prefill(row))
 
         ahead_tokens -= sum(len(row.tokens) for row in self.held[self.slots :])
         growth = self._growth()
-        while self.waiting and self._can_admit(growth):
+        while self.waiting and self._clear_way(growth):
             gets_slot = len(self.held) < self.slots
             if not gets_slot:
                 ahead_tokens -= len(self.waiting[0].tokens)
@@ -251,6 +278,36 @@ class PageScheduler:
         self.parked.remove(row)
         self._drop_pages(row)
         self._rows_ended += 1
+
+    def keep(self, row: PagedRow) -> None:
+        """As `end`, but the row holds its pages until others need them."""
+        self.parked.remove(row)
+        self.kept[row] = None
+        self._rows_ended += 1
+
+    def go_on(self, row: PagedRow, tokens: list[int], limit: int) -> None:
+        """Gives a kept row another text. What that starts with of the old one is not prefilled again."""
+        del self.kept[row]
+        self.parked.append(row)
+        row.limit = limit
+        shared = common_prefix(row.tokens, tokens)
+        self.resume(row, shared, tokens[shared:])
+
+    def remove(self, row: PagedRow) -> None:
+        """Forgets a row wherever it is, and frees its pages."""
+        self.kept.pop(row, None)
+        for rows in (self.waiting, self.held, self.parked):
+            if row in rows:
+                rows.remove(row)
+        self._drop_pages(row)
+
+    def _clear_way(self, growth: Growth) -> bool:
+        """Whether the next waiting row can be admitted. For a free slot, kept rows give up their pages."""
+        while not self._can_admit(growth):
+            if not self.kept or len(self.held) >= self.slots:
+                return False
+            self.remove(next(iter(self.kept)))
+        return True
 
     def _can_keep_pages(self, row: PagedRow) -> bool:
         """A row that was cut back may find a shared page under its end, or miss a page that its window had left."""
@@ -322,7 +379,10 @@ class PageScheduler:
         return bool(row.tables)
 
     def _evict(self) -> None:
-        """Frees the pages of the last parked row that has any, or else those of the youngest held row."""
+        """Frees the pages of the oldest kept row, or of the last parked row that has any, or of the youngest held."""
+        if self.kept:
+            self.remove(next(iter(self.kept)))
+            return
         victim = next((row for row in reversed(self.parked) if row.tables), None)
         if victim is None:
             victim = self.held.pop()
@@ -350,6 +410,10 @@ class PageScheduler:
     def _prefill(self, row: PagedRow) -> Prefill:
         """Gives the row pages for all its tokens, and counts them as cached. The caller must run the result."""
         start = row.cached
+        if self._skips_stored and not start:
+            stored = takewhile(lambda page: self.pools[0].has(page) and page not in self._unwritten, row.prefixes)
+            start = len(list(stored)) * PAGE_TOKENS
+            self._unwritten.update(row.prefixes[start // PAGE_TOKENS :])
         row.cached = len(row.tokens) - 1
         writes = self._grow(row, len(row.tokens))
         return Prefill(row, start, writes)

@@ -15,7 +15,7 @@ from dschat.utils.packing import on_device, token_list
 from dschat.utils.rollout.drafter import HISTORY, Drafter, history_of
 from dschat.utils.rollout.graphs import run_and_capture
 from dschat.utils.rollout.paged_cache import PagedCache
-from dschat.utils.rollout.sampling import Sampling
+from dschat.utils.rollout.sampling import Sampling, draw_each
 from dschat.utils.rollout.scheduler import SCRATCH, PagedRow
 
 MAX_STEPS_PER_SYNC = 16
@@ -46,7 +46,13 @@ class Slots:
     """
 
     def __init__(
-        self, cache: PagedCache, sampling: Sampling, count: int, table_pages: int, drafter: Drafter | None = None
+        self,
+        cache: PagedCache,
+        sampling: Sampling,
+        count: int,
+        table_pages: int,
+        drafter: Drafter | None = None,
+        is_mixed: bool = False,
     ) -> None:
         self.cache = cache
         self.sampling = sampling
@@ -60,6 +66,7 @@ class Slots:
         self.tokens = integers(count, BUFFER_TOKENS)
         self.uniforms = torch.zeros(count, BUFFER_TOKENS, device=cache.device)
         self.logprobs = torch.zeros(count, BUFFER_TOKENS, device=cache.device)
+        self.row_settings = torch.ones(count, len(sampling.row_settings), device=cache.device) if is_mixed else None
         self.stop_ids = on_device(np.array(sampling.stop_ids, dtype=np.int64), cache.device)
         self.graphs: dict[tuple[int, int], Callable[[], None]] = {}  # by the slots that they run, and their width
         self._graphs_used: set[tuple[int, int]] = set()  # outlives them, so the cache's growth changes no rounding
@@ -87,6 +94,12 @@ class Slots:
         positions, tokens_left, _ = state
         self._span = max(1, int((positions + tokens_left).max()))
         self._most_tokens = int(tokens_left.max())
+
+    def load_settings(self, samplings: Sequence[Sampling]) -> None:
+        """In a mixed batch, slot n draws by sampling n."""
+        if self.row_settings is not None and samplings:
+            settings = np.array([sampling.row_settings for sampling in samplings], np.float32)
+            self.row_settings[: len(settings)].copy_(torch.from_numpy(settings), non_blocking=True)
 
     def step(self, count: int, width: int = 1, is_replayed: bool = False) -> None:
         """Feeds `width` tokens in each of the first `count` slots: the row's last one, and a draft of the next.
@@ -134,7 +147,12 @@ class Slots:
             span = next(iter(tables.values())).shape[1] * self.cache.page_tokens
         with in_graph() if is_replayed else nullcontext():
             logits = self.cache.next_logits(fed, position * live, length.clamp(min=1), tables, span)
-        drawn, logprobs = self.sampling.draw(logits, uniforms.view(-1, 1), self.cache.model.vocabulary)
+        vocabulary = self.cache.model.vocabulary
+        if self.row_settings is None:
+            drawn, logprobs = self.sampling.draw(logits, uniforms.view(-1, 1), vocabulary)
+        else:
+            settings = self.row_settings[: len(fed), None].expand(-1, fed.shape[1], -1).flatten(0, 1)
+            drawn, logprobs = draw_each(logits, uniforms.view(-1, 1), vocabulary, settings)
         return drawn.view_as(fed), logprobs.view_as(fed)
 
     def replay(self, rows: int, width: int, steps_left: int) -> None:
