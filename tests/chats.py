@@ -4,6 +4,11 @@ import tiny
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+# For the tiny models' own tokenizer.
+PLAIN = (
+    "{% for m in messages %}{{ m.role }}:{{ m.content }}<|endoftext|>{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt }}"
+)
 TEMPLATES = {
     # It writes its own BOS, always has a system turn, trims each text, and closes a call with a token of its own.
     "llama": (

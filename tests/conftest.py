@@ -9,6 +9,7 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 import forked
 import pytest
 import remembered
+import thinkers
 import tiny
 import torch
 from pretend_card import card
@@ -106,6 +107,11 @@ def actor(store, favour_eos):
 @pytest.fixture(scope="session")
 def reward(store):
     return tiny.reward_model(store / "reward")
+
+
+@pytest.fixture(scope="session")
+def thinker(store):
+    return thinkers.make(store / "thinker")
 
 
 @pytest.fixture(scope="session")

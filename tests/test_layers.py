@@ -9,7 +9,12 @@ import tiny
 from dschat import api
 
 BELOW_FLAGS = ["job", "model", "rollout", "engine", "plan"]
-LAYERS = ["utils", *(f"utils.{name}" for name in [*BELOW_FLAGS, "flags", "data", "runtime", "rl"]), "", "compat"]
+LAYERS = [
+    "utils",
+    *(f"utils.{name}" for name in [*BELOW_FLAGS, "flags", "data", "serving", "runtime", "rl"]),
+    "",
+    "compat",
+]
 # DeepSpeed-Chat's import paths, which only pass on the names of `compat`.
 ORIGINAL_PATHS = ["utils.utils", "utils.ds_utils", "utils.perf", "utils.module.lora", "utils.data.data_utils"]
 ORIGINAL_PATHS += ["utils.model.model_utils", "rlhf.ppo_trainer", "rlhf.rlhf_engine"]

@@ -2,6 +2,7 @@
 
 from itertools import groupby
 
+import chats
 import pytest
 import tiny
 
@@ -9,10 +10,6 @@ import dschat
 from dschat.recipes import RECIPES
 from dschat.utils.errors import UserError
 
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}:{{ m.content }}<|endoftext|>{% endfor %}"
-    "{{ 'assistant:' if add_generation_prompt }}"
-)
 SYSTEM = {"role": "system", "content": "be red"}
 USER = {"role": "user", "content": "the cat"}
 # Each has columns that would mislead a step, if they were only copied.
@@ -38,7 +35,7 @@ def length(answers):
 def chatter(tmp_path_factory, favour_eos):
     folder = tiny.language_model(tmp_path_factory.mktemp("chatter"), edit=favour_eos)
     tokenizer = tiny.tokenizer()
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = chats.PLAIN
     tokenizer.save_pretrained(folder)
     return folder
 

@@ -18,6 +18,7 @@ COMMANDS = {
     "demo": ("tools.demo", "teach distilgpt2 to write positive text"),
     "score": ("tools.score", "score texts with a reward model"),
     "chat": ("tools.chat", "talk to a model"),
+    "serve": ("tools.serve", "put a model behind OpenAI's chat API, on this machine alone"),
     "report": ("tools.report", "write an HTML page about one or more runs"),
     "export": ("tools.export", "write a run's or a checkpoint's models, ready to upload"),
 }

@@ -8,9 +8,9 @@ from transformers import GenerationConfig
 
 from dschat.utils.chunks import Chunks
 from dschat.utils.configs import ComputeConfig
-from dschat.utils.data.columns import template_columns
 from dschat.utils.data.conversation import Conversation, message
-from dschat.utils.data.format import Example, Format, fill_template
+from dschat.utils.data.format import Example
+from dschat.utils.data.prompter import Prompter
 from dschat.utils.data.purposes import PROMPTS
 from dschat.utils.data.tokenizing import RowEncoder
 from dschat.utils.engine.building import Builder
@@ -20,7 +20,7 @@ from dschat.utils.flags.shared import FormatFlags
 from dschat.utils.job import ranks
 from dschat.utils.model.families import position_limit
 from dschat.utils.model.files.source import ModelSource
-from dschat.utils.model.files.tokenizer import choose_ending, decode_answer, find_tokenizer, vocabulary_size
+from dschat.utils.model.files.tokenizer import decode_answer, vocabulary_size
 from dschat.utils.model.spec import ModelSpec
 from dschat.utils.rollout.sampling import Sampling
 
@@ -37,15 +37,11 @@ class Speaker:
         added_token: str | None = None,
         flags: FormatFlags | None = None,
     ) -> None:
-        flags = flags or FormatFlags()
-        self.tokenizer = find_tokenizer(source, tokenizer_name)
-        ending = choose_ending(self.tokenizer, source, None, added_token)
-        self.format = replace(Format.saved(source.record, self.tokenizer), stop_ids=ending.stop_ids).with_flags(flags)
-        self.template = self.format.prompt_template
-        self.is_chat = self.format.prompt_format == "chat"
-        if not flags.prompt_format and self.format.has_chats:  # whatever it made of text rows
-            self.is_chat = True
-        self.is_dialogue = not self.is_chat and self.template is None and not source.record.get("plain_prompts")
+        self.prompter = Prompter.of_saved(source, flags or FormatFlags(), tokenizer_name, added_token)
+        self.format = self.prompter.format
+        self.tokenizer = self.format.tokenizer
+        self.is_chat = self.prompter.is_chat
+        self.is_dialogue = self.prompter.is_dialogue
         self.positions = position_limit(source.config) or 2**31
         self._greedy = Sampling(max_tokens=1, stop_ids=self.format.all_stop_ids, greedy=True)
 
@@ -54,25 +50,11 @@ class Speaker:
         chunks = Chunks(rollout_rows=1)
         self.predictor = Predictor(Builder(ComputeConfig(), chunks).frozen(spec, self._greedy), chunks, self.tokenizer)
 
-    def _question(self, text: str) -> str:
-        template_applies = not self.is_chat or self.format.template_in_chats or self.format.prompt_format == "chat"
-        if self.template and template_applies:
-            first, *others = template_columns(self.template)  # what is typed goes into the first
-            return fill_template(self.template, dict.fromkeys(others, "") | {first: text})
-        return f"\n\nHuman: {text}\n\nAssistant:" if self.is_dialogue else text
-
     def _example(self, history: Turns, question: str) -> Example:
-        turns = [(self._question(asked), answer) for asked, answer in history]
-        prompt: Any
-        if self.is_chat:
-            prompt = []
-            for asked, answer in turns:
-                prompt += [message("user", asked), message("assistant", answer)]
-            prompt.append(message("user", self._question(question)))
-        else:
-            gap = "" if self.is_dialogue else "\n"
-            prompt = "".join(asked + answer + gap for asked, answer in turns) + self._question(question)
-        return replace(self.format, prompt_format="plain").render(Conversation(prompt, is_verbatim=True), answers=0)
+        messages = []
+        for asked, answer in history:
+            messages += [message("user", asked), message("assistant", answer)]
+        return self.prompter.example(Conversation([*messages, message("user", question)]))
 
     def prompt(self, history: Turns, question: str) -> str:
         return self._example(history, question).prompt or ""

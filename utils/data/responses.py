@@ -88,12 +88,15 @@ class ResponseReader:
         self._trims = trims  # our forms leave that to the end, since they read a text in pieces
         self._closing = re.compile(rf"(?:{any_of(_stop_tokens(format)).pattern})\Z")
 
-    def read(self, prompt: Sequence[int], turn: Sequence[int]) -> tuple[Message, list[ToolCall]]:
-        """The turn as a message, and all its calls. The message has only those that are well formed."""
+    def read(self, prompt: Sequence[int], turn: Sequence[int], tools: Tools = None) -> tuple[Message, list[ToolCall]]:
+        """The turn as a message, and all its calls. The message has only those that are well formed.
+
+        `tools` are those that the prompt shows, if they are not the run's.
+        """
         prefix = decode(self.tokenizer, prompt, with_special_tokens=True)
         text = decode_answer(self.tokenizer, prompt, turn, with_special_tokens=True)
         try:
-            return self.parse(prefix, text, self.tools)
+            return self.parse(prefix, text, tools or self.tools)
         except PARSE_ERRORS as error:
             problem = ToolCall("unknown", {}, f"the call cannot be read: {brief(error)}")
             return message("assistant", decode_answer(self.tokenizer, prompt, turn)), [problem]
@@ -219,7 +222,9 @@ def _read_form(file: str) -> Form:
     return form
 
 
-def choose_reader(format: Format, model_type: str, file: str | None = None) -> ResponseReader | None:
+def choose_reader(
+    format: Format, model_type: str, file: str | None = None, reads_any_thinking: bool = False
+) -> ResponseReader | None:
     """The first reader that reads back what the chat template writes, or None if turns are left as text.
 
     `file` is --response_template. It goes into the tokenizer, and is saved with that.
@@ -228,7 +233,8 @@ def choose_reader(format: Format, model_type: str, file: str | None = None) -> R
     if file:
         tokenizer.response_template = _read_form(file)
     given_form = getattr(tokenizer, "response_template", None)
-    if not (format.tools or given_form or _hides_thinking(format)):
+    parts_thinking = _hides_thinking(format) or (reads_any_thinking and format.turns.thinking_tags)
+    if not (format.tools or given_form or parts_thinking):
         return None
     probes = _probes(format)
 

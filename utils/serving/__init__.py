@@ -1,0 +1,1 @@
+"""OpenAI's chat API on the `Sampler`, for `dschat serve` and for agents."""
