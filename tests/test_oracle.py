@@ -70,6 +70,7 @@ NOT_IN_THE_MATHS = """
     hold_out label_column template_date save_minutes lora_start answer_only_loss response_template episode_threads
     draft_tokens gpus offload_inputs tile_tokens keep min_score
     judge_model judge_url judge_rubric judge_timeout judge_retries judge_concurrency
+    agent agent_timeout max_episode_tokens
 """
 WITH_A_TEST_OF_THEIR_OWN = {"round_tokens", "rope_scaling"}
 

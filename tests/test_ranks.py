@@ -9,6 +9,7 @@ from argparse import Namespace
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import agent_world
 import conventions
 import judges
 import models
@@ -280,6 +281,16 @@ def test_sampled_rows_and_a_local_judges_scores_are_those_of_one_rank(tmp_path, 
     one, two = on_one("sample", flags), on_two("sample", flags).folder
     rows = tiny.read_jsonl(one / "rows.jsonl")
     assert rows == tiny.read_jsonl(two / "rows.jsonl") and len({row["score"] for row in rows}) > 1
+
+
+@pytest.mark.parametrize("placed", [{}, {"actor_zero_stage": 3}, {"gather_actor": "no"}], ids=str)
+def test_an_agents_episodes_are_those_of_one_rank(store, on_one, on_two, placed):
+    flags = agent_world.make(store / "agents") | {"per_device_generation_batch_size": 2, "actor_learning_rate": 1e-4}
+    flags["agent"] = flags["agent"].replace(":tree", ":tree_that_may_fail")
+    one = on_one("grpo", flags)
+    two = on_two("grpo", flags | placed | {"per_device_generation_batch_size": 1}).folder
+    assert agent_world.episodes(one) == agent_world.episodes(two) and 0 < tiny.metrics(two)[0]["unscored_share"] < 1
+    tiny.assert_same_training(one / "actor", two / "actor", flags["actor_model_name_or_path"])
 
 
 def test_zero3_on_one_rank_unfuses_its_own_shard_exactly(assert_like_one_rank, on_two, flags_for):

@@ -25,7 +25,12 @@ from dschat.utils.job import ranks, watchdog
 from dschat.utils.user_code import naming_objects
 
 # The flags that take callables, each with the flag for the workers that could not import those.
-WORKERS_FLAGS = {"reward_function": "reward_workers", "tools": "tool_workers", "environment": None}
+WORKERS_FLAGS = {
+    "reward_function": "reward_workers",
+    "tools": "tool_workers",
+    "environment": None,
+    "agent": "tool_workers",
+}
 ROW_FLAGS = ("data_path", "eval_data_path", "sft_only_data_path", "unsupervised_dataset_name")
 
 

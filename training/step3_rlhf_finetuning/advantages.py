@@ -83,7 +83,8 @@ class GAE(Estimator):
     def lam(self) -> float:
         if self.config.lam is not None:
             return self.config.lam
-        return 1.0 if self.models.value_head else 0.95
+        # The sequences of an agent's episode are in no order of time, so nothing may fade along them.
+        return 1.0 if self.models.value_head or self.config.agent else 0.95
 
     def estimate(self, samples: list[Experience], outliving: Collection[int]) -> list[Experience]:
         """The advantages need the critic's values, so they all wait for the training pass."""
@@ -125,10 +126,11 @@ class GAE(Estimator):
 
         def logprobs_and_moments(batch: Batch) -> list[tuple[Tensor, Tensor]]:
             assert batch.hidden is not None
+            lengths = answer_lengths([sample for datum in batch.data for sample in datum.info])
             moments = []
-            for states in batch.split(batch.hidden):
+            for states in batch.hidden.split(lengths):
                 moments.append(torch.stack([states.double().sum(0), states.double().square().sum(0)]))
-            return list(zip(batch.split(batch.logprobs.float().cpu()), torch.stack(moments).cpu(), strict=True))
+            return list(zip(batch.logprobs.float().cpu().split(lengths), torch.stack(moments).cpu(), strict=True))
 
         data = [self.models.datum([sample]) for sample in samples]
         results = self.models.actor.map(data, logprobs_and_moments, phase="value head's calibration", with_critic=False)

@@ -51,7 +51,9 @@ class RLHFConfig(RLConfig):
     )
     cliprange_value: float = flag(0.2, "PPO's clip on the change of a value.", above=0)
     gamma: float = flag(1.0, "Discount per token.", at_least=0, at_most=1)
-    lam: float | None = flag(None, "GAE's lambda. Default: 0.95, or 1 with a value head.", at_least=0, at_most=1)
+    lam: float | None = flag(
+        None, "GAE's lambda. Default: 0.95, or 1 with a value head or an agent.", at_least=0, at_most=1
+    )
     whiten_advantages: bool = flag(False, "Give each update's advantages mean 0 and deviation 1.")
     unsup_coef: float = flag(27.8, "Weight of the loss on the text in --unsupervised_dataset_name.", at_least=0)
 

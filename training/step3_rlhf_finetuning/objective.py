@@ -49,7 +49,7 @@ class Objective:
             advantages = advantages + teacher_logprobs - old_logprobs
 
         return TokenBatch(
-            lengths=batch.lengths,
+            lengths=answer_lengths(samples),
             logprobs=batch.logprobs,
             entropy=batch.entropy,
             values=batch.values,

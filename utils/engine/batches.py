@@ -33,6 +33,7 @@ class Datum:
     arrays: Mapping[str, Sequence[ArrayLike]] = field(default_factory=dict)
     temperature: float = 1.0  # divides the logits
     info: Any = None  # anything else that the loss needs
+    answers: int | None = None  # how many it counts as in a loss per answer, if not one for each sequence
 
     def __post_init__(self) -> None:
         count = len(self.sequences)
@@ -68,7 +69,7 @@ def count_units(data: Sequence[Datum]) -> dict[Unit, int]:
     """How many there are of each thing that a loss may be divided by."""
     return {
         "token": sum(len(positions) for datum in data for positions in datum.positions),
-        "answer": sum(len(datum.sequences) for datum in data),
+        "answer": sum(datum.answers or len(datum.sequences) for datum in data),
         "datum": len(data),
     }
 

@@ -10,7 +10,7 @@ from dschat.utils.errors import UserError
 
 # This matches the names of the flags whose values may be paths.
 PATH_FLAG = re.compile(
-    r"path|_(dir|file|function|model|rubric|dataset_name)$|^((chat|response)_template|checkpoint|output|runs|config|tools|environment)$"
+    r"path|_(dir|file|function|model|rubric|dataset_name)$|^((chat|response)_template|checkpoint|output|runs|config|tools|environment|agent)$"
 )
 is_script = False  # whether a step's main.py has been started, and not a dschat command
 

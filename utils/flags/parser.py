@@ -31,7 +31,7 @@ class Topic(Enum):
     DATA = "Data"
     FORMAT = "How the model reads a row (by default, as was saved with it)"
     REWARDS = "Rewards"
-    EPISODES = "Episodes with tools"
+    EPISODES = "Episodes with tools, and agents"
     SAMPLING = "Sampling"
     LOSS = "Loss"
     BATCHES = "Batches, and the length of the run"

@@ -35,6 +35,7 @@ NOT_KEPT = (
     "reward_function",
     "tools",
     "environment",
+    "agent",
 )
 
 

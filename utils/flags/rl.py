@@ -24,6 +24,7 @@ from dschat.utils.job import ranks
 
 OWN_DECODER = "dschat's own decoder runs every rollout."
 TOOL_TIMEOUT_S = 30.0
+EPISODE_SEQUENCES = 4
 PLANNED = "layers are recomputed where memory requires it; --recompute_layers forces it."
 
 
@@ -98,13 +99,29 @@ class RLConfig(RunConfig):
     _episodes = Topic.EPISODES
     tools: tuple[str, ...] = flag((), "Typed functions that the actor may call, each as file.py:name.", repeats=True)
     environment: str | None = flag(None, "file.py:Class, with reset(**row), methods as tools, and maybe get_reward().")
-    max_turns: int | None = flag(None, "Most turns of the actor. Default: as many as fit the length.", at_least=1)
+    agent: str | None = flag(
+        None, "file.py:name of a function that talks to the actor over OpenAI's chat API, at base_url with api_key."
+    )
+    agent_timeout: float = flag(300.0, "Seconds that an agent may go without calling the actor or returning.", above=0)
+    max_episode_tokens: int | None = flag(
+        None,
+        f"Most tokens in all the conversations of an agent's episode. Default: {EPISODE_SEQUENCES} times as many as "
+        "one may have.",
+        at_least=1,
+    )
+    max_turns: int | None = flag(
+        None, "Most turns of the actor, or calls of it by an agent. Default: as many as fit the length.", at_least=1
+    )
     tool_timeout: float | None = flag(
         None, f"Seconds for a tool's call. Default: {TOOL_TIMEOUT_S:g}, or --reward_timeout if less.", above=0
     )
-    tool_workers: int = flag(8, "Most processes for each rank that run --tools; 0 for threads.", at_least=0)
+    tool_workers: int = flag(8, "Most processes for each rank that run --tools or --agent; 0 for threads.", at_least=0)
     episode_threads: int = flag(
-        64, "Most episodes for each rank that reset, call a tool or score at once.", at_least=1, at_most=4096
+        None,
+        "Most episodes for each rank that reset, call a tool or score at once. Default: 64; 512 for an agent's.",
+        at_least=1,
+        at_most=4096,
+        follows=("agent",),
     )
     response_template: str | None = flag(
         None, "A file of JSON that tells transformers how to read the actor's turns. Default: one that reads them."
@@ -251,7 +268,7 @@ class RLConfig(RunConfig):
             again = " To resume, name any code again, or pass the run's run.yaml as --config." if self.resume else ""
             raise UserError(
                 "Step 3 needs a reward: give --critic_model_name_or_path, --reward_function, --judge_model, "
-                f"--environment or --teacher_model_name_or_path.{again}"
+                f"--environment, --agent or --teacher_model_name_or_path.{again}"
             )
         weights = len(self.reward_weights)
         functions = len(self.reward_function)
@@ -266,7 +283,11 @@ class RLConfig(RunConfig):
 
     def _check_sampling(self) -> None:
         if self.max_turns and not self.has_episodes:
-            raise UserError("--max_turns needs --tools or --environment.")
+            raise UserError("--max_turns needs --tools, --environment or --agent.")
+        if self.agent and (self.tools or self.environment):
+            raise UserError("--agent brings its own tools, so it does not go with --tools or --environment.")
+        if self.max_episode_tokens and not self.agent:
+            raise UserError("--max_episode_tokens needs --agent.")
         for name in ("eval_samples", "samples_per_prompt"):
             if self.greedy and getattr(self, name) > 1:
                 raise UserError(f"--greedy would give the same answer --{name} times. Leave one out.")
@@ -292,7 +313,8 @@ class RLConfig(RunConfig):
             raise UserError("--unsupervised_dataset_config_name needs --unsupervised_dataset_name.")
         if self.round_tokens and self.has_episodes:
             raise UserError(
-                "--round_tokens cannot be used with --tools or --environment, whose state no checkpoint can hold."
+                "--round_tokens cannot be used with --tools, --environment or --agent, whose state no checkpoint "
+                "can hold."
             )
         if self.test_stop_step and not self.enable_test_mode:
             raise UserError("--test_stop_step needs --enable_test_mode.")
@@ -307,6 +329,7 @@ class RLConfig(RunConfig):
         yield "critic_zero_stage", 0
         yield "offload_reference_model", False
         yield "offload_reward_model", False
+        yield "episode_threads", 512 if self.agent else 64
         yield "reward_workers", 0 if self.environment else 1  # a worker could not see the environments
 
     @classmethod
@@ -340,16 +363,24 @@ class RLConfig(RunConfig):
         return self.max_prompt_seq_len + self.max_answer_seq_len
 
     @property
+    def episode_tokens(self) -> int:
+        """The most in all the sequences of one sample."""
+        if not self.agent:
+            return self.sequence_tokens
+        return self.max_episode_tokens or EPISODE_SEQUENCES * self.sequence_tokens
+
+    @property
     def is_in_16_bits(self) -> bool:
         return ranks.resolve_dtype(self.dtype).itemsize == 2
 
     @property
     def has_reward(self) -> bool:
-        return bool(self.critic_model_name_or_path or self.reward_function or self.judge_model or self.environment)
+        models = self.critic_model_name_or_path or self.judge_model
+        return bool(models or self.reward_function or self.environment or self.agent)
 
     @property
     def has_episodes(self) -> bool:
-        return bool(self.tools or self.environment)
+        return bool(self.tools or self.environment or self.agent)
 
     @property
     def best_by(self) -> tuple[str, int]:  # type: ignore[override]

@@ -123,7 +123,7 @@ def from_anywhere(name: str, value: str) -> str:
     if name.endswith(("_output_path", "tensorboard_path", "output_dir")):
         return os.path.abspath(value)
     parts = value.split(":")
-    if name.endswith(("_function", "tools", "environment")) and not parts[0].endswith(".py"):
+    if name.endswith(("_function", "tools", "environment", "agent")) and not parts[0].endswith(".py"):
         return value  # module:name
     for index, part in enumerate(parts):
         is_name = index == 1 and parts[0].endswith((".py", IN_PYTHON))

@@ -1,6 +1,5 @@
 """Work that runs beside the main thread, and never keeps the process alive."""
 
-import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from dschat.utils.job import ranks
+from dschat.utils.job.calls import interrupt
 
 POLL_S = 0.25  # A long wait is cut into short ones, so that signals are handled.
 Result = TypeVar("Result")
@@ -65,8 +65,5 @@ class Lane:
         return future
 
     def abandon(self) -> None:
-        """Raises SystemExit in the thread as soon as it runs Python again, which ends an endless loop."""
         self._close()
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(SystemExit)
-        )
+        interrupt(self._thread)

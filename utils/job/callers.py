@@ -79,7 +79,7 @@ class Guard:
 
 
 @cache
-def _guard() -> Guard:
+def guard() -> Guard:
     """Starts this process's guard, and makes `os._exit` in a call an exception like any other."""
     real_exit = os._exit
 
@@ -92,13 +92,18 @@ def _guard() -> Guard:
     return Guard()
 
 
+def mark_as_users_call() -> None:
+    """From now on, `os._exit` in this thread ends only the call."""
+    _calling.set(os.getpid())
+
+
 class InThread:
     """Runs functions in one thread of this process, which is replaced if it hangs. It takes one caller at a time."""
 
     def __init__(self, functions: Sequence[Callable[..., Any]], patience: float, when_frozen: str) -> None:
         """A call that holds Python's global lock for `patience` seconds ends the process with `when_frozen`."""
         self.functions = functions
-        self._guard = _guard()
+        self._guard = guard()
         self._order = {"seconds": patience, "message": when_frozen, "status_file": ending.status_file()}
         self._lane = Lane()
 
@@ -112,7 +117,7 @@ class InThread:
         is_abandoned = threading.Event()
 
         def work() -> list[Returned]:
-            _calling.set(os.getpid())
+            mark_as_users_call()
             with self._guard.watching(self._order):
                 return make_calls(functions, itertools.takewhile(lambda _: not is_abandoned.is_set(), calls))
 

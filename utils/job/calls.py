@@ -1,14 +1,16 @@
 """Calls of a user's functions, and what came of them. Workers import this, so it needs no other package."""
 
 import asyncio
+import ctypes
 import inspect
 import json
 import math
 import os
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from dschat.utils.errors import brief
@@ -138,7 +140,7 @@ def _failed(error: BaseException) -> Returned:
     )
 
 
-def _begin(function: Callable[..., Any], call: Call) -> Returned | Awaitable[Returned]:
+def _begin(function: Callable[..., Any], call: Call) -> Returned | Coroutine[Any, Any, Returned]:
     """Calls the function. If it is a coroutine, the outcome has yet to be awaited."""
     notes: list[Logged] = []
 
@@ -192,6 +194,49 @@ def _await_all(awaitables: Sequence[Awaitable[Returned]]) -> list[Returned]:
     if in_main_thread:
         return loop.run_until_complete(together())
     return asyncio.run_coroutine_threadsafe(together(), loop).result()
+
+
+class SideBySide:
+    """Runs calls that each take long, all at once. A function has a thread, and coroutines share the lasting loop."""
+
+    def __init__(self, functions: Sequence[Callable[..., Any]], prepare: Callable[[], Any] = select_ranks_card) -> None:
+        """`prepare` runs first in each call's thread."""
+        self._functions = functions
+        self._prepare = prepare
+        self._stoppers: dict[int, Callable[[], Any]] = {}  # by the number of each call that runs
+        with _starting_a_loop:
+            self._loop = _loop(False)
+
+    def start(self, number: int, call: Call, deliver: Callable[[Returned], Any]) -> None:
+        def work() -> None:
+            self._prepare()
+            outcome = _begin(self._functions[call.function], call)
+            if not isinstance(outcome, Returned):
+                awaited = asyncio.run_coroutine_threadsafe(outcome, self._loop)
+                if number in self._stoppers:
+                    self._stoppers[number] = awaited.cancel
+                try:
+                    outcome = awaited.result()
+                except CancelledError:
+                    return
+            if self._stoppers.pop(number, None):
+                deliver(outcome)
+
+        thread = threading.Thread(target=work, daemon=True)
+        self._stoppers[number] = partial(interrupt, thread)
+        thread.start()
+
+    def abandon(self, number: int, acknowledge: Callable[[], Any]) -> None:
+        """Stops a call as far as that can be done. `acknowledge` is called only if other calls can still run."""
+        stop = self._stoppers.pop(number, None)
+        if stop:
+            stop()
+        self._loop.call_soon_threadsafe(acknowledge)
+
+
+def interrupt(thread: threading.Thread) -> None:
+    """Raises SystemExit in the thread as soon as it runs Python again, which ends an endless loop."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
 
 
 def make_calls(functions: Sequence[Callable[..., Any]], calls: Iterable[Call]) -> list[Returned]:

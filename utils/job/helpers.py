@@ -9,15 +9,17 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from multiprocessing.connection import Connection
 from typing import Any
 
 from dschat.utils.errors import ERROR_PREFIX, UserError
 from dschat.utils.job import ending
-from dschat.utils.job.calls import Signature, make_calls, select_ranks_card
+from dschat.utils.job.calls import Call, Returned, SideBySide, Signature, make_calls, select_ranks_card
 from dschat.utils.user_code import UserCode
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -67,6 +69,25 @@ class _TorchFinder:
         return spec
 
 
+def _serve_side_by_side(rank: Connection, functions: list[Any], order: tuple[int, Call | None]) -> None:
+    """Each order has a number, and a call to start or None to abandon that one. Each gets an answer with its number."""
+    calls = SideBySide(functions)
+    sending = threading.Lock()
+
+    def answer(number: int, returned: Returned | None) -> None:
+        with sending, suppress(OSError):
+            sys.stdout.flush()
+            rank.send((number, returned))
+
+    while True:
+        number, call = order
+        if call:
+            calls.start(number, call, partial(answer, number))
+        else:
+            calls.abandon(number, partial(answer, number, None))
+        order = rank.recv()
+
+
 def _serve_calls(descriptor: int) -> None:
     """Answers a rank's calls over a pipe. The first message is the code to load."""
     select_ranks_card()
@@ -80,6 +101,8 @@ def _serve_calls(descriptor: int) -> None:
         rank.send(([Signature.of(function) for function in functions], ""))
         while True:
             calls = rank.recv()
+            if isinstance(calls, tuple):
+                return _serve_side_by_side(rank, functions, calls)
             if calls[0].seed is not None:
                 _seed(calls[0].seed)
             returned = make_calls(functions, calls)

@@ -68,7 +68,7 @@ class UpdateWork:
     def _text(self, items: float, shares_prompts: bool, pass_tokens: int) -> Text:
         workload = self.workload
         prompt, answer = self.lengths
-        sequences = items * workload.sequences_per_item
+        sequences = items if workload.rollouts else items * workload.sequences_per_item  # Few episodes branch.
         prompts = items / workload.group_size if shares_prompts else sequences
         tokens = prompts * prompt + sequences * answer
         pairs = prompts * prompt**2 / 2 + sequences * answer * (prompt + answer / 2)

@@ -13,9 +13,10 @@ from dschat.utils import log
 from dschat.utils.flags.rl import RLConfig
 from dschat.utils.job import ranks, watchdog
 from dschat.utils.packing import token_list
+from dschat.utils.rl.answered import sample_of_answer
 from dschat.utils.rl.models import Models
 from dschat.utils.rl.prompts import Prompts
-from dschat.utils.rl.rollouts import on_all_ranks, sample_of
+from dschat.utils.rl.rollouts import on_all_ranks
 from dschat.utils.rl.samples import Sample
 from dschat.utils.rl.schedule import Schedule
 from dschat.utils.rollout.sampling import Answer, Request
@@ -94,7 +95,9 @@ class CarryOver:
             ((_, prompt),) = self.prompts.at([group.index])
             carried = drawn_before.get(group.index, [0] * len(group.answers))
             for answer, carried_tokens in zip(group.answers, carried, strict=True):
-                samples.append(replace(sample_of(models, group.index, prompt, [answer]), carried_tokens=carried_tokens))
+                samples.append(
+                    replace(sample_of_answer(models, group.index, prompt, answer), carried_tokens=carried_tokens)
+                )
         return on_all_ranks(samples)
 
     def _begin(self, count: int) -> None:

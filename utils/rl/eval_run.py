@@ -145,12 +145,14 @@ class EvalRun:
                 done = len(outcomes) // config.eval_samples
                 log.say(f"Answered {done:,} of {count:,} prompts{pace.time_left(done)}")
 
-        is_measured = self._is_measured
-        found = self._evaluation.report(outcomes) if is_measured else {}
+        has_figures = self._is_measured and (
+            config.needs_reward or any(outcome.score is not None for outcome in outcomes)
+        )
+        found = self._evaluation.report(outcomes) if has_figures else {}
         cut = sum(outcome.ending == "length" for outcome in outcomes)
         if cut:
             log.say(f"{cut:,} of the answers did not end within --max_answer_seq_len {config.max_answer_seq_len}.")
-        if is_measured and not found["scored_prompts"]:
+        if config.needs_reward and not found["scored_prompts"]:
             raise UserError(f"No answer got a score, so there are no figures. See {self._folder / ANSWERS}.")
         if ranks.rank() == 0:
             figures = {f"eval_{name}": value for name, value in found.items()}

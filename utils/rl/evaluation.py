@@ -19,7 +19,7 @@ from dschat.utils.rl.inputs import EvalInputs
 from dschat.utils.rl.models import Models
 from dschat.utils.rl.reporting.health import Health
 from dschat.utils.rl.reporting.logs import answer_row
-from dschat.utils.rl.reporting.outcomes import Outcome
+from dschat.utils.rl.reporting.outcomes import Outcome, without_idle_agent
 from dschat.utils.rl.rollouts import roll_out
 from dschat.utils.rl.samples import Experience, Sample
 from dschat.utils.runtime.identity import code_digests
@@ -51,7 +51,9 @@ class Evaluation:
         self._health = health
         self._prompts = prompts
         self.count = min(len(prompts), config.eval_prompts or len(prompts))
-        functions = [value.rpartition(":")[2] for value in (*config.reward_function, config.environment or "")]
+        functions = [
+            value.rpartition(":")[2] for value in (*config.reward_function, config.environment or config.agent or "")
+        ]
         # Figures can be compared where all of this is equal. The keys are the words for a change in each part.
         self.conditions = {
             "the prompts": [prompts.digest, self.count],
@@ -78,6 +80,7 @@ class Evaluation:
 
     def report(self, outcomes: Sequence[Outcome], heading: str = "") -> Figures:
         """Logs the figures, and warns of anything that would make them misleading."""
+        outcomes = without_idle_agent(outcomes, self._health.agent_name)
         found = figures_of(outcomes)
         if heading:
             kl = "" if found["kl"] is None else f", KL {found['kl']:.3f}"

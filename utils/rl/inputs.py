@@ -32,6 +32,7 @@ from dschat.utils.model.reward_reader import RewardReader
 from dschat.utils.model.spec import ModelSpec, require_four_bit
 from dschat.utils.plan.machine import Machine
 from dschat.utils.plan.workload import JudgeLoad, RolloutLoad, Workload
+from dschat.utils.rl.agents.agent import Agent
 from dschat.utils.rl.judge.judge import JudgeSetup
 from dschat.utils.rl.schedule import Schedule
 from dschat.utils.rl.tools.toolbox import Toolbox
@@ -39,7 +40,7 @@ from dschat.utils.rollout.sampling import FindStop, tokens_through_stop
 from dschat.utils.runtime.lengths import assumed_lengths, limits_to_try, settle_first_that_fits
 from dschat.utils.runtime.outlook import Outlook, usual_lengths
 
-OBSERVATION_TOKENS = 1024  # of room in a prompt, for what an environment's reset adds
+OBSERVATION_TOKENS = 1024  # of room in a prompt, for what an environment's reset or an agent adds
 EVAL_ANSWERS_AT_ONCE = 1024  # for each rank, in an evaluation
 EVAL_ANSWERS_A_SLOT = 4  # where --rollout_batch_size is given
 
@@ -67,6 +68,11 @@ class Inputs:
         # What is saved with the actor, for the steps after this one:
         self.record = prompt_record(config, self.actor.record) | self.format.record(saved.has_chats)
 
+        self.agent = (
+            Agent(config, self.format, self.actor.config.model_type)
+            if config.agent and not config.is_planning
+            else None
+        )
         self.teacher = self._teacher(config) if config.teacher_model_name_or_path else None
         self.judge = JudgeSetup.of(config)
         self.reader: RewardReader | None = None
@@ -83,7 +89,7 @@ class Inputs:
     def _choose_format(self, saved: Format, config: RLConfig) -> Format:
         tools = self.toolbox.schemas if self.toolbox else None
         format = replace(saved, stop_ids=self.ending.stop_ids, tools=tools or None).with_flags(config)
-        format = replace(format, awaits_observation=bool(config.environment))
+        format = replace(format, awaits_observation=bool(config.environment or config.agent))
         can_chat = self.tokenizer is not None and self.tokenizer.chat_template
         if config.has_episodes and not format.prompt_format and can_chat:
             return replace(format, prompt_format="chat")
@@ -191,7 +197,7 @@ class Inputs:
         if is_prompt_open:
             least_answer = min(answers[-1], self.positions // 4) if is_answer_open else answers[0]
             room = self.positions - least_answer
-            observation = min(OBSERVATION_TOKENS, room // 2) if config.environment else 0
+            observation = min(OBSERVATION_TOKENS, room // 2) if config.environment or config.agent else 0
             prompts = [limit + observation for limit in limits_to_try(data.lengths(), room - observation)]
         choices = [
             {"max_prompt_seq_len": prompt, "max_answer_seq_len": min(answer, self.positions - prompt)}
@@ -242,6 +248,7 @@ class Inputs:
             outputs,
             items=items,
             sequence_tokens=config.sequence_tokens,
+            sequences_per_item=math.ceil(config.episode_tokens / config.sequence_tokens),
             rollouts=replace(rollouts, stale_share=stale_share),
             has_ema=config.enable_ema,
             has_text=bool(config.unsupervised_dataset_name),
@@ -287,6 +294,7 @@ class EvalInputs(Inputs):
             outputs={},
             items=rows,
             sequence_tokens=config.sequence_tokens,
+            sequences_per_item=math.ceil(config.episode_tokens / config.sequence_tokens),
             rollouts=_rollout_load(config, rows, rows, config.eval_samples),
             judge=self._judge_load(config),
             notes=self.notes + assumed_lengths(config, "max_prompt_seq_len", "max_answer_seq_len"),

@@ -11,6 +11,7 @@ from dschat.utils.data.format import Format
 from dschat.utils.data.text_lines import Row
 from dschat.utils.rl.reporting.outcomes import Outcome
 from dschat.utils.rl.rewards.conventions import whole_row
+from dschat.utils.rl.rewards.marks import AGENT_ERROR
 from dschat.utils.rl.samples import Experience
 
 Keep = Literal["all", "best", "pairs"]
@@ -19,6 +20,7 @@ TAKEN_NAMES = {"prompt", "chosen", "score", "rejected_score", "history", *CHAT_N
 TAKEN_NAMES.update(usual_names("rejected"))
 # Why a prompt may give no row.
 REASONS = {
+    "failed": "the agent has failed in every episode",
     "cut": "no answer ends within --max_answer_seq_len, with something said",
     "unscored": "no finished answer has a score",
     "zero": "the best answer scores 0; --min_score 0 keeps those",
@@ -29,6 +31,15 @@ REASONS = {
 
 def _score(sample: Experience) -> float | None:
     return Outcome.of(sample, sample.index).score
+
+
+def _has_failed(sample: Experience) -> bool:
+    return bool(sample.episode and sample.episode.agent and AGENT_ERROR in sample.episode.agent.mark)
+
+
+def _opening(sample: Experience) -> Any:
+    """What an agent's last conversation began with, which may differ from episode to episode."""
+    return sample.episode.agent.prompt if sample.episode and sample.episode.agent else None
 
 
 def _has_said_something(sample: Experience) -> bool:
@@ -45,6 +56,10 @@ class Selection:
 
     def rows(self, group: Sequence[Experience], left_out: Counter[str]) -> list[Row]:
         """The rows of one prompt. If there are none, it adds a key of `REASONS` to `left_out`."""
+        group = [sample for sample in group if not _has_failed(sample)]
+        if not group:
+            left_out["failed"] += 1
+            return []
         if self.keep == "all":
             return [self._row(sample) | ({} if sample.stopped else {"label": False}) for sample in group]
         scores = {sample: _score(sample) for sample in group if _has_said_something(sample)}
@@ -54,7 +69,8 @@ class Selection:
             left_out["unscored" if any(sample.stopped for sample in scores) else "cut"] += 1
             return []
         best = max(finished, key=scored.__getitem__)
-        worst = min(scored, key=lambda sample: (scored[sample], not sample.stopped))
+        rivals = [sample for sample in scored if self.keep == "best" or _opening(sample) == _opening(best)]
+        worst = min(rivals, key=lambda sample: (scored[sample], not sample.stopped))
         reason = self._reason_against(scored[best], scored[worst])
         if reason:
             left_out[reason] += 1
@@ -73,17 +89,16 @@ class Selection:
 
     def _row(self, sample: Experience) -> Row:
         asked = Conversation.from_json(sample.asked)
-        row: Row = {"prompt": self._prompt(asked), "chosen": _answer(sample)}
-        if sample.scores:
+        row: Row = {"prompt": _opening(sample) or self._prompt(asked), "chosen": _answer(sample)}
+        if any(score is not None for score in sample.scores.values()):
             row["score"] = _score(sample)
         for name, value in (asked.row or whole_row(asked, sample.columns)).items():
             if column_key(name) not in TAKEN_NAMES:
                 row[name] = value
             elif value != row["prompt"]:
                 row[f"data_{name}"] = value
-        if self.format.tools:
-            row["tools"] = self.format.tools
-        return row
+        tools = sample.episode.agent.tools if sample.episode and sample.episode.agent else self.format.tools
+        return row | {"tools": tools} if tools else row
 
     def _prompt(self, asked: Conversation) -> str | Messages:
         """All that the row asks, in one column. A prompt template is left for the next step to apply."""

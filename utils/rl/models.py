@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from dschat.utils import log
 from dschat.utils.chunks import Chunks
 from dschat.utils.engine.batches import Datum
@@ -60,10 +62,11 @@ class Models:
     def datum(self, samples: Sequence[Sample]) -> Datum:
         """Samples that a pass must not split. Their actions carry loss, and they are the datum's `info`."""
         return Datum(
-            sequences=[sample.tokens for sample in samples],
-            positions=[sample.action_positions for sample in samples],
+            sequences=[tokens for sample in samples for tokens, _ in sample.sequences],
+            positions=[positions for sample in samples for _, positions in sample.sequences],
             temperature=self.sampling.temperature,
             info=samples,
+            answers=len(samples),
         )
 
     def text_datum(self, tokens: Sequence[int]) -> Datum:
@@ -77,8 +80,8 @@ class Models:
         predictions = self.actor.forward([self.datum([sample]) for sample in lacking], "old log-prob pass")
         completed = {}
         for sample, prediction in zip(lacking, predictions, strict=True):
-            values = prediction.values[0] if prediction.values else None
-            completed[sample] = replace(sample, old_logprobs=prediction.logprobs[0], old_values=values)
+            values = np.concatenate(prediction.values) if prediction.values else None
+            completed[sample] = replace(sample, old_logprobs=np.concatenate(prediction.logprobs), old_values=values)
         return [completed.get(sample, sample) for sample in samples]
 
     @property

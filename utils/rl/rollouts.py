@@ -6,19 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from dschat.utils.data.conversation import Conversation, Messages, as_messages, message
-from dschat.utils.data.format import Format
-from dschat.utils.data.tokenizing import Encoded, Note
+from dschat.utils.data.tokenizing import Encoded
 from dschat.utils.job import ranks, watchdog
 from dschat.utils.job.seeding import seed_from
-from dschat.utils.model.files.tokenizer import decode_answer, decode_with_tags
 from dschat.utils.packing import token_list
+from dschat.utils.rl.agents.playing import play_agent
+from dschat.utils.rl.answered import Asked, sample_of, sample_of_answer
 from dschat.utils.rl.models import Models
 from dschat.utils.rl.samples import Sample
 from dschat.utils.rl.tools.episodes import Play, ToolUse, score_environments, start_environments
-from dschat.utils.rollout.sampling import Answer, Request
-
-Asked = tuple[int, Encoded, int]  # a prompt's place in the run's order, the prompt, and which of its answers this is
+from dschat.utils.rollout.sampling import Request
 
 
 def roll_out(models: Models, prompts: Sequence[tuple[int, Encoded]], group_size: int) -> list[Sample]:
@@ -28,7 +25,12 @@ def roll_out(models: Models, prompts: Sequence[tuple[int, Encoded]], group_size:
     """
     watchdog.enter("rollout")
     share = [(index, prompt, number) for index, prompt in ranks.share_of(prompts) for number in range(group_size)]
-    samples = _play(models, models.tool_use, share) if models.tool_use else _answer(models, share)
+    if models.inputs.agent:
+        samples = play_agent(models, models.inputs.agent, share)
+    elif models.tool_use:
+        samples = _play(models, models.tool_use, share)
+    else:
+        samples = _answer(models, share)
     return on_all_ranks(samples)
 
 
@@ -51,7 +53,7 @@ def _answer(models: Models, share: Sequence[Asked]) -> list[Sample]:
     episodes = [sampler.add(Request(prompt.tokens, models.sampling, index, number)) for index, prompt, number in share]
     sampler.finish()
     pairs = zip(share, episodes, strict=True)
-    return [sample_of(models, index, prompt, episode.turns) for (index, prompt, _), episode in pairs]
+    return [sample_of_answer(models, index, prompt, episode.turns[0]) for (index, prompt, _), episode in pairs]
 
 
 def _play(models: Models, tool_use: ToolUse, share: Sequence[Asked]) -> list[Sample]:
@@ -72,54 +74,6 @@ def _play(models: Models, tool_use: ToolUse, share: Sequence[Asked]) -> list[Sam
         score_environments(plays)
     samples = []
     for play, episode in zip(plays, episodes, strict=True):
-        sample = sample_of(models, episode.request.index, play.prompt, episode.turns, play.replies)
-        samples.append(play.completed(sample, episode.turns[-1]))
+        play.end_with(episode.turns[-1])
+        samples.append(play.completed(sample_of(models, episode.request.index, play.prompt, play.account)))
     return samples
-
-
-def _question(format: Format, prompt: Encoded) -> str | Messages:
-    """A chat's messages, if the run has kept its rows, and otherwise the prompt's text."""
-    if not (prompt.asked and prompt.notes & Note.IS_CHAT):
-        return prompt.text
-    chat = format.as_read(Conversation.from_json(prompt.asked))
-    messages = format.messages(as_messages(chat.prompt), chat)
-    return [*messages, message("assistant", chat.prefill)] if chat.prefill else messages
-
-
-def sample_of(
-    models: Models, index: int, prompt: Encoded, turns: Sequence[Answer], replies: Sequence[list[int]] = ()
-) -> Sample:
-    """The reply that stands between two turns is context, like the prompt."""
-    tokenizer = models.actor.tokenizer
-    stop_ids = models.sampling.stop_ids
-    tokens = list(prompt.tokens)
-    action_positions: list[int] = []
-    for turn, reply in zip(turns, [*replies, []], strict=True):
-        action_positions += range(len(tokens), len(tokens) + len(turn.tokens))
-        tokens += turn.tokens + reply
-    last_turn = turns[-1]
-    before_last_turn = tokens[: -len(last_turn.tokens)]
-    said = [token for token in last_turn.tokens if token not in stop_ids]
-    answer_text = decode_answer(tokenizer, before_last_turn, said)
-    completion = decode_with_tags(tokenizer, prompt.tokens, tokens[len(prompt.tokens) :], stop_ids)
-    messages = []
-    if prompt.notes & Note.IS_CHAT:
-        reader = models.inputs.response_reader
-        messages = [reader.read(before_last_turn, last_turn.tokens)[0] if reader else message("assistant", completion)]
-        if reader and reader.hides_thinking:
-            answer_text = reader.without_special_tokens(str(messages[0]["content"]))
-    return Sample(
-        tokens=tokens,
-        action_positions=action_positions if replies else range(len(prompt.tokens), len(tokens)),
-        stopped=last_turn.stopped,
-        index=index,
-        prompt_text=prompt.text,
-        answer_text=answer_text,
-        columns=prompt.columns,
-        sampler_logprobs=np.concatenate([turn.logprobs for turn in turns]),
-        conversation=prompt.conversation,
-        asked=prompt.asked,
-        completion=completion,
-        messages=messages,
-        question=_question(models.inputs.format, prompt),
-    )

@@ -7,7 +7,7 @@ actor chose. Arrays are fp32, with an entry for each action.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -39,6 +39,24 @@ class Transcript:
     is_out_of_turns: bool = False  # whether --max_turns has ended it
     reward: float | None = None  # the environment's
     reward_hung: bool = False
+    agent: "AgentRecord | None" = None
+
+
+@dataclass(frozen=True)
+class AgentRecord:
+    """What else is known of an agent's episode. The transcript's messages are those of its last conversation."""
+
+    mark: Mapping[str, Any]  # what it has returned, as a scorer's dict
+    calls: Sequence[Mapping[str, Any]]  # of the model: each one's new `messages`, and the call that it `extends`
+    prompt: Sequence[dict[str, Any]] = ()  # the messages with which the last conversation began
+    tools: list[dict[str, Any]] | None = None  # that it was shown
+
+
+class Branch(NamedTuple):
+    """One sequence of an episode, with the positions of the actions that carry loss in it."""
+
+    tokens: list[int]
+    action_positions: Sequence[int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +79,17 @@ class Sample:
     episode: Transcript | None = None
     environment: Any = None  # on the rank that played the episode, until the sample has been scored
     question: str | Sequence[dict[str, Any]] = ""  # the prompt as a judge or a person reads it: messages, or its text
+    # An agent's episode is a tree. `tokens` are those of its last conversation, and these are its other sequences.
+    branches: Sequence[Branch] = ()
+
+    @property
+    def sequences(self) -> list[Branch]:
+        """In the order of the actions. Each action is in exactly one."""
+        return [*self.branches, Branch(self.tokens, self.action_positions)]
+
+    @property
+    def action_count(self) -> int:
+        return sum(len(positions) for _, positions in self.sequences)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -77,7 +106,7 @@ class Sample:
     @property
     def answer(self) -> list[int]:
         """The actions."""
-        return [self.tokens[position] for position in self.action_positions]
+        return [tokens[position] for tokens, positions in self.sequences for position in positions]
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,8 +148,10 @@ class Experience(Sample):
         }
         if len(stored["answer"]) != len(self.action_positions):
             stored["chosen"] = np.array(self.action_positions, np.int32)
+        if self.branches:
+            stored["branches"] = [[np.array(part, np.int32) for part in branch] for branch in self.branches]
         for name, value in vars(self).items():
-            if name not in ("tokens", "action_positions", *NOT_IN_CHECKPOINTS):
+            if name not in ("tokens", "action_positions", "branches", *NOT_IN_CHECKPOINTS):
                 stored[name] = value
         return stored
 
@@ -133,9 +164,10 @@ class Experience(Sample):
             action_positions = token_list(np.asarray(stored["chosen"]))
         fields: dict[str, Any] = {}
         for name, value in stored.items():
-            if name not in ("prompt", "answer", "chosen"):
+            if name not in ("prompt", "answer", "chosen", "branches"):
                 fields[name] = np.array(value, np.float32) if isinstance(value, list) else value
-        return Experience(tokens, action_positions, **fields)
+        branches = [Branch(token_list(ids), token_list(positions)) for ids, positions in stored.get("branches", ())]
+        return Experience(tokens, action_positions, branches=branches, **fields)
 
 
 AnySample = TypeVar("AnySample", bound=Sample)
@@ -159,7 +191,7 @@ def scores_of(samples: Iterable[Experience]) -> np.ndarray:
 
 
 def answer_lengths(samples: Sequence[Sample]) -> list[int]:
-    return [len(sample.action_positions) for sample in samples]
+    return [sample.action_count for sample in samples]
 
 
 def joined(samples: Sequence[Sample], name: str, device: torch.device, otherwise: Tensor | None = None) -> Tensor:

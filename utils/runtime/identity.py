@@ -22,7 +22,7 @@ TOOLS = "the tools"
 MODELS = "the set of models"
 TRAINING_BATCH = "per_device_training_batch_size"
 SHARDING_FLAGS = ("zero_stage", "--offload", "--grad_accum_dtype")  # by their endings
-CODE_FLAGS = ("_function", "tools", "environment")
+CODE_FLAGS = ("_function", "tools", "environment", "agent")
 UNREMARKABLE_FLAGS = {"resume", "output_dir", "status_file", "local_rank", "max_runtime", "data_output_path"}
 
 

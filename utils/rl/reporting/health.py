@@ -13,9 +13,10 @@ from dschat.utils.errors import UserError
 from dschat.utils.flags.rl import RLConfig
 from dschat.utils.flags.shared import MOSTLY_FLAT
 from dschat.utils.rl.inputs import Inputs
-from dschat.utils.rl.reporting.outcomes import Outcome
+from dschat.utils.rl.reporting.outcomes import Outcome, without_idle_agent
 from dschat.utils.rl.samples import Experience, by_prompt
 from dschat.utils.rl.tools.toolbox import FAILURES
+from dschat.utils.user_code import file_and_name
 
 PATIENCE = 3  # A symptom must show in this many updates in a row, or in the whole of a shorter run.
 RUNAWAY_KL = 20.0
@@ -58,7 +59,7 @@ def _share(truths: Iterable[Any]) -> float:
 def _of_endings(config: RLConfig, outcomes: Sequence[Outcome]) -> Iterator[Symptom]:
     limit = f"--max_answer_seq_len {config.max_answer_seq_len}"
     cut = _share(outcome.ending == "length" for outcome in outcomes)
-    has_checker = config.reward_function or config.environment
+    has_checker = config.reward_function or config.environment or config.agent
     is_intended = config.missing_eos_penalty == 0
     cause = f"most answers are cut at {limit}"
     if_intended = " If cuts are meant, pass --missing_eos_penalty 0." if config.lists("missing_eos_penalty") else ""
@@ -156,7 +157,8 @@ def _advice(causes: Sequence[str], otherwise: str) -> str:
 def symptoms_of_answers(config: RLConfig, inputs: Inputs, outcomes: Sequence[Outcome]) -> list[Symptom]:
     """What a rollout or an evaluation shows, with the likeliest causes first."""
     found = list(_of_endings(config, outcomes))
-    found += _of_tools(outcomes, are_cut=any(symptom.name == "cut" for symptom in found))
+    if not config.agent:  # which need have no tools
+        found += _of_tools(outcomes, are_cut=any(symptom.name == "cut" for symptom in found))
     found += _of_missing_scores(outcomes)
     return [*found, *_of_dead_rewards(outcomes, inputs, _causes(found))]
 
@@ -231,6 +233,7 @@ class Health:
     def __init__(self, config: RLConfig, inputs: Inputs, updates: int = 1) -> None:
         self.config = config
         self.inputs = inputs
+        self.agent_name = file_and_name(config.agent)[1] if config.agent else None
         self.recent: deque[set[str]] = deque(maxlen=min(PATIENCE, updates))  # the names of the last updates' symptoms
         self._of_last_rollout: list[Symptom] = []
         self._told: set[str] = set()
@@ -239,6 +242,7 @@ class Health:
 
     def see_rollout(self, samples: Sequence[Experience], outcomes: Sequence[Outcome]) -> None:
         """Its symptoms count for every update until the next rollout."""
+        outcomes = without_idle_agent(outcomes, self.agent_name)
         self._of_last_rollout = symptoms_of_answers(self.config, self.inputs, outcomes)
         if not self._rollouts and self.config.environment and not self.config.has_critic:
             _warn_of_mixed_groups(samples)

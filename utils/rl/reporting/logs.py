@@ -39,6 +39,8 @@ def answer_row(sample: Experience) -> dict[str, Any]:
         row["completion"] = sample.completion
     if sample.episode and sample.episode.messages:
         row["messages"] = sample.episode.messages
+    if sample.episode and sample.episode.agent:
+        row["calls"] = sample.episode.agent.calls
     if len(sample.scores) > 1:
         row["scores"] = sample.scores
     if sample.details:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from dschat.utils.rl.samples import Experience
@@ -35,8 +35,10 @@ class Outcome:
         if not sample.stopped:
             ending = "turns" if episode and episode.is_out_of_turns else "length"
         of_tools: dict[str, Any] = {}
-        if episode and episode.messages:
+        if episode and (episode.messages or episode.agent):
             turns = sum(message["role"] == "assistant" for message in episode.messages)
+            if episode.agent:
+                turns = len(episode.agent.calls)
             of_tools = {"turns": turns, "tool_calls": episode.calls, "tool_failures": episode.failures}
         has_logprobs = sample.old_logprobs is not None
         return Outcome(
@@ -44,7 +46,7 @@ class Outcome:
             score=_finite(sample.score) if sample.is_scored else None,
             scores={name: _finite(score) for name, score in sample.scores.items()},
             details=sample.details,
-            tokens=len(sample.action_positions),
+            tokens=sample.action_count,
             ending=ending,
             kl=sample.kl if has_logprobs and sample.ref_logprobs is not None else None,
             teacher_kl=sample.teacher_kl if has_logprobs and sample.teacher_logprobs is not None else None,
@@ -57,3 +59,13 @@ class Outcome:
     @staticmethod
     def from_row(row: Mapping[str, Any]) -> "Outcome":
         return Outcome(**{field.name: row[field.name] for field in fields(Outcome) if field.name in row})
+
+
+def without_idle_agent(outcomes: Sequence[Outcome], name: str | None) -> Sequence[Outcome]:
+    """An agent that leaves all scoring to the other rewards is not one of them."""
+    if not name or any(outcome.scores.get(name) is not None for outcome in outcomes):
+        return outcomes
+    return [
+        replace(outcome, scores={key: value for key, value in outcome.scores.items() if key != name})
+        for outcome in outcomes
+    ]

@@ -88,7 +88,7 @@ class RewardFunctions:
             workers=config.reward_workers,
             stall_timeout=config.stall_timeout,
             weights=config.reward_weights,
-            reserved=["judge"] if config.judge_model else [],
+            reserved=["judge" if config.judge_model else "", file_and_name(config.agent or "")[1]],
         )
 
     def start(self, samples: Sequence[Sample], trainer_state: Any = None) -> Callable[[], list[tuple[Mark, ...]]]:

@@ -15,6 +15,8 @@ from dschat.utils.rl.samples import Sample
 Mark = dict[str, Any]  # a "score", which may be None, and anything else to log
 TIMED_OUT = "timed_out"  # the key that marks an answer on which a function has hung
 NO_VERDICT = "no_verdict"  # the key that says why a judge has not scored an answer
+AGENT_ERROR = "agent_error"  # the key that says how an agent has failed
+FAILURE_KEYS = (TIMED_OUT, NO_VERDICT, AGENT_ERROR)  # With any of these, no other reward counts either.
 HUNG: Mark = {"score": None, TIMED_OUT: True}
 ENOUGH_HUNG = 8  # So many hung answers show that a function mostly hangs, if they are most of those tried.
 

@@ -10,7 +10,7 @@ import numpy as np
 from dschat.utils.engine.predictor import Predictor
 from dschat.utils.errors import UserError
 from dschat.utils.rl.models import Models
-from dschat.utils.rl.rewards.marks import NO_VERDICT, TIMED_OUT
+from dschat.utils.rl.rewards.marks import FAILURE_KEYS
 from dschat.utils.rl.samples import Experience, Sample
 
 # A number for the whole answer; a number for each action; None to pass over the sample; or a dict that has one of
@@ -58,7 +58,7 @@ def _logprobs(
     if model is None:
         return [None] * len(samples)
     predictions = model.forward([models.datum([sample]) for sample in samples], phase)
-    return [prediction.logprobs[0] for prediction in predictions]
+    return [np.concatenate(prediction.logprobs) for prediction in predictions]
 
 
 def _scored(sample: Sample, scorers: Sequence[Scorer], results: Sequence[Score]) -> Experience:
@@ -72,7 +72,7 @@ def _scored(sample: Sample, scorers: Sequence[Scorer], results: Sequence[Score])
         entries = result if isinstance(result, dict) else {"score": result}
         details |= {f"{scorer.name}/{key}": value for key, value in entries.items() if key != "score"}
         score: Any = entries["score"]
-        has_failed = has_failed or bool(entries.get(TIMED_OUT) or entries.get(NO_VERDICT))
+        has_failed = has_failed or any(entries.get(key) for key in FAILURE_KEYS)
         if score is None:
             continue
         if np.ndim(score):
@@ -96,7 +96,7 @@ def _scored(sample: Sample, scorers: Sequence[Scorer], results: Sequence[Score])
 
 
 def _per_action(scorer: Scorer, sample: Sample, rewards: Any) -> np.ndarray:
-    actions = len(sample.action_positions)
+    actions = sample.action_count
     if np.shape(rewards) != (actions,):
         raise UserError(
             f"The scorer {scorer.name} gave {len(rewards)} numbers for an answer of {actions} tokens. "

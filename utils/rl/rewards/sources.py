@@ -27,7 +27,7 @@ class RewardSources:
 
     model: Scorer | None
     functions: list[Scorer]  # and after them any judge
-    environment: Scorer | None
+    environment: Scorer | None  # or the agent
 
     @staticmethod
     def of(
@@ -40,12 +40,20 @@ class RewardSources:
         scorers = _function_scorers(functions, state, schedule) if functions else []
         if models.judge:
             scorers.append(judge_scorer(models.judge, schedule.config.seed))
-        environment_name = models.tool_use.toolbox.reward_name if models.tool_use else ""
+        environment = None
+        if models.inputs.agent:
+            environment = Scorer(models.inputs.agent.name, 1.0, _agent_scores)
+        elif models.tool_use and models.tool_use.toolbox.reward_name:
+            environment = Scorer(models.tool_use.toolbox.reward_name, 1.0, _environment_scores)
         return RewardSources(
             model=Scorer("model", 1.0, by_model, state.clipped) if models.reward else None,
             functions=scorers,
-            environment=Scorer(environment_name, 1.0, _environment_scores) if environment_name else None,
+            environment=environment,
         )
+
+
+def _agent_scores(samples: Sequence[Sample]) -> list[Mark]:
+    return [dict(sample.episode.agent.mark) for sample in samples if sample.episode and sample.episode.agent]
 
 
 def _environment_scores(samples: Sequence[Sample]) -> list[Mark]:

@@ -18,6 +18,7 @@ from dschat.utils.model.files.tokenizer import BREAK
 from dschat.utils.rl.rewards.conventions import whole_row
 from dschat.utils.rl.rewards.marks import mostly_hangs
 from dschat.utils.rl.samples import Sample, Transcript
+from dschat.utils.rl.token_account import TokenAccount, Turn
 from dschat.utils.rl.tools.toolbox import Desk, Result, Toolbox
 from dschat.utils.rollout.sampling import Answer, Sampling
 
@@ -72,16 +73,22 @@ class Play:
         self.seed = seed  # of the generators in the tools' workers
         self.asked = Conversation.from_json(prompt.asked)
         self.environment: Any = None
-        self.tokens = list(prompt.tokens)
+        self.account = TokenAccount()
+        self.last_turn: Turn | None = None
+        self._context = prompt.tokens  # what the actor reads between its last turn and its next
         self.messages: list[Message] = []  # as the actor has read them
         self.trl_messages: list[Message] = []  # the same, with the results as TRL gives them to reward functions
-        self.replies: list[list[int]] = []  # the tokens that stand between one turn and the next
         self.calls = 0
         self.failures: list[str] = []
         # If the last turn has calls, their results never came, as the turns or the tokens ran out.
         self.last_turn_has_calls = False
         self.reward: float | None = None
         self.reward_hung = False
+
+    @property
+    def tokens(self) -> list[int]:
+        """All so far."""
+        return (self.last_turn.tokens if self.last_turn else []) + self._context
 
     def reset(self) -> str:
         """Makes the episode's environment, and gives the text that it adds to the prompt."""
@@ -91,7 +98,7 @@ class Play:
 
     def observe(self, observation: str) -> None:
         self.prompt = self.tool_use.with_observation(self.prompt, self.asked, observation)
-        self.tokens = list(self.prompt.tokens)
+        self._context = self.prompt.tokens
 
     def score(self) -> None:
         try:
@@ -106,16 +113,19 @@ class Play:
         """
         calls = self._append_turn(answer)
         self.last_turn_has_calls = bool(calls)
-        turns_taken = len(self.replies) + 1
-        if not calls or turns_taken == self.tool_use.max_turns:
+        if not calls or len(self.account.turns) == self.tool_use.max_turns:
             return None
         return self.desk.lane.submit(partial(self._append_results, calls))
+
+    def _record(self, answer: Answer) -> None:
+        self.last_turn = self.account.add(self.last_turn, self._context, answer)
+        self._context = []
 
     def _append_turn(self, answer: Answer) -> list[ToolCall]:
         """Appends a turn of the actor to the episode, and returns the calls in it."""
         assert self.tool_use.reader
         turn, calls = self.tool_use.reader.read(self.tokens, answer.tokens)
-        self.tokens += answer.tokens
+        self._record(answer)
         self.messages.append(turn)
         self.trl_messages.append(turn)
         return calls
@@ -133,8 +143,7 @@ class Play:
         reply = self._reply_tokens(calls, [result.text for result in results])
         if len(reply) >= tokens_left:
             return None
-        self.tokens += reply
-        self.replies.append(reply)
+        self._context = reply
         for call, result in zip(calls, results, strict=True):
             self.messages.append(message("tool", result.text.replace(BREAK, "")) | {"name": call.name})
             self.trl_messages.append(message("tool", result.content) | {"name": call.name})
@@ -162,15 +171,20 @@ class Play:
             self.failures.append(result.failure)
         return result._replace(text=text)
 
-    def completed(self, sample: Sample, last_turn: Answer) -> Sample:
+    def end_with(self, answer: Answer) -> None:
+        """Takes the last turn, unless `reply` has seen it, as it has any that stopped in a run with tools."""
+        if not self.tool_use.turns:
+            self._record(answer)
+        elif not answer.stopped:
+            self._append_turn(answer)
+
+    def completed(self, sample: Sample) -> Sample:
         """Returns the episode's sample, with its transcript and the environment's reward."""
-        if self.tool_use.turns and not last_turn.stopped:  # `reply` has seen only the turns that stopped
-            self._append_turn(last_turn)
         transcript = Transcript(
             self.messages,
             calls=self.calls,
             failures=self.failures,
-            is_out_of_turns=self.last_turn_has_calls and len(self.replies) + 1 == self.tool_use.max_turns,
+            is_out_of_turns=self.last_turn_has_calls and len(self.account.turns) == self.tool_use.max_turns,
             reward=self.reward,
             reward_hung=self.reward_hung,
         )
@@ -178,7 +192,7 @@ class Play:
             sample,
             episode=transcript,
             messages=self.trl_messages or sample.messages,
-            stopped=last_turn.stopped and not self.last_turn_has_calls,
+            stopped=sample.stopped and not self.last_turn_has_calls,
             environment=self.environment,
         )
 

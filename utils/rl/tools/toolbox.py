@@ -106,7 +106,7 @@ class Toolbox:
 
     @staticmethod
     def of(config: RLConfig) -> "Toolbox | None":
-        return Toolbox(config) if config.has_episodes else None
+        return Toolbox(config) if config.tools or config.environment else None
 
     def _inspect_environment(self, name: str) -> None:
         """Makes a first environment, to find its tools and whether it gives a reward."""
