@@ -22,7 +22,6 @@ dschat dpo "${TRAIN[@]}" --data_path $OUT/pairs/rows.jsonl --num_train_epochs 3 
 dschat compare $OUT/start $OUT/dpo "${TASK[@]}" "${TEST[@]}" --output_dir $OUT/dpo-compared
 
 dschat sample --model_name_or_path $MODEL --data_path $OUT/train.jsonl "${TASK[@]}" --samples_per_prompt 2 \
-  --output_dir $OUT/thumbs
-dschat dpo "${TRAIN[@]}" --data_path $OUT/thumbs/rows.jsonl --preference_loss kto --label_column score \
-  --output_dir $OUT/kto
+  --min_score 1 --output_dir $OUT/thumbs
+dschat dpo "${TRAIN[@]}" --data_path $OUT/thumbs/rows.jsonl --preference_loss kto --output_dir $OUT/kto
 dschat compare $OUT/start $OUT/kto "${TASK[@]}" "${TEST[@]}" --output_dir $OUT/kto-compared

@@ -67,7 +67,11 @@ def test_a_model_ties_with_itself_and_a_judge_that_prefers_the_first_answer_ties
     assert found["winner"] == "tie" and found["measures"]["reward"]["difference"]["high"] == 0
     with MockJudge(lambda _, body, __: verdicts(body, lambda _, place: 3 if place else 9)) as judge:
         found = compare(actor, other, tmp_path / "first", **flags | judge.flags | {"reward_function": None})
-    assert found["winner"] == "tie" and list(found["measures"]) == ["judge"]
+    assert (
+        found["winner"] == "tie"
+        and list(found["measures"]) == ["judge"]
+        and "prefers a place" in str(found["warnings"])
+    )
     assert found["measures"]["judge"]["win_rate"] == {"mean": 0.5, "error": 0, "low": 0.5, "high": 0.5}
 
     def by_length(number, body, _):

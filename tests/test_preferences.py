@@ -10,6 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from dschat.api import TrainerConfig, load_trainer
+from dschat.step1_supervised_finetuning.main import SFTConfig
+from dschat.step1_supervised_finetuning.main import read_inputs as sft_inputs
 from dschat.step2_dpo_finetuning import main as dpo
 from dschat.step2_dpo_finetuning.flags import DPOConfig
 from dschat.tools.plan import plan_for
@@ -110,6 +112,10 @@ def test_thumbs_are_read_in_their_usual_spellings_and_unrated_rows_are_dropped(
     rows = [{"question": "the cat", "response": " red", column: label} for label in (good, none, bad, bad)]
     _, read = rows_read(tiny.write_jsonl(tmp_path / "rows.jsonl", rows), actor, preference_loss="kto")
     assert [row.is_good for row in read] == [True, False, False]
+    config = SFTConfig.parse(tiny.argv(model_name_or_path=actor, data_path=tmp_path / "rows.jsonl"))
+    assert len(sft_inputs(config).data(()).rows(99)[0]) == (1 if none == 0 else 2)  # `sft` drops the bad ones
+    with pytest.raises(UserError, match="--preference_loss kto"):
+        rows_read(tmp_path / "rows.jsonl", actor)
 
 
 @pytest.mark.parametrize(

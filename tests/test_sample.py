@@ -52,8 +52,8 @@ def test_the_best_and_the_pairs_are_those_of_all_the_answers(tmp_path, flags):
         dschat.train("sample", **flags, keep=keep, samples_per_prompt=4, output_dir=tmp_path / keep)
         kept[keep] = tiny.read_jsonl(tmp_path / keep / "rows.jsonl")
     answers = tiny.read_jsonl(tmp_path / "all/answers.jsonl")
-    assert [(row["chosen"], row["score"], "label" in row) for row in kept["all"]] == [
-        (row["answer"], len(row["answer"]), row["ending"] == "length") for row in answers
+    assert [(row["chosen"], row["score"], row["finish_reason"]) for row in kept["all"]] == [
+        (row["answer"], len(row["answer"]), row["ending"]) for row in answers
     ]
     best, pairs = [], []
     for _, group in groupby(answers, lambda row: row["row"]):
@@ -81,6 +81,23 @@ def test_the_steps_read_the_very_prompt_that_was_answered_and_the_answers(tmp_pa
         texts = [tiny.tokenizer().decode(tokens).removesuffix("<|endoftext|>") for tokens in read.texts]
         wanted = [prompt + kept[side] for side in ("chosen", "rejected")]
         assert texts == wanted[: 1 if command == "sft" else 2]
+
+
+def test_no_step_imitates_a_cut_answer_and_a_least_score_makes_thumbs(tmp_path, flags, actor):
+    def read(command, **more):
+        config = RECIPES[command].flags.parse(
+            tiny.argv(model_name_or_path=actor, data_path=tmp_path, hold_out="none", **more)
+        )
+        rows, _ = RECIPES[command].inputs(config).data(()).rows(config.max_seq_len)
+        return [rows[index].is_good for index in range(len(rows))]
+
+    flags |= {"reward_function": lambda answers: [len(answer) % 2 for answer in answers], "samples_per_prompt": 4}
+    dschat.train("sample", **flags, min_score=1, output_dir=tmp_path)
+    answers = [row for row in tiny.read_jsonl(tmp_path / "answers.jsonl") if row["answer"].strip()]
+    is_good = [row["ending"] == "stop" and row["score"] == 1 for row in answers]
+    assert read("dpo", preference_loss="kto") == is_good and len(read("sft")) == sum(is_good) > 0
+    by_score = read("dpo", preference_loss="kto", label_column="score")
+    assert sum(by_score) == sum(is_good) < sum(row["score"] for row in answers)
 
 
 def test_with_no_reward_rows_have_no_score_and_nothing_can_be_chosen(tmp_path, flags):

@@ -45,7 +45,9 @@ class SampleConfig(EvalConfig):
         "all", "Of each prompt's answers: all of them, the best, or the best with the worst."
     )
     min_score: float | None = flag(
-        None, "With --keep best or pairs, the least score of the best. Default: any, unless all answers score 0."
+        None,
+        "The least score of a good answer. Under --keep all, it gives each row a label for KTO. Default: none, but a "
+        "prompt whose answers all score 0 has no best.",
     )
 
     @classmethod
@@ -57,13 +59,10 @@ class SampleConfig(EvalConfig):
             raise UserError("dschat sample needs prompts. Name them with --data_path.")
         super().__post_init__()
         self.assume(eval_data_path=self.data_path, eval_samples=self.samples_per_prompt)
-        if self.keep == "all":
-            if self.min_score is not None:
-                raise UserError("--min_score is for --keep best or pairs.")
-            return
-        if not (self.has_reward or self.is_planning):
+        asks_for_scores = f"--keep {self.keep}" if self.min_score is None else "--min_score"
+        if asks_for_scores != "--keep all" and not (self.has_reward or self.is_planning):
             raise UserError(
-                f"--keep {self.keep} needs a reward to choose by: give --reward_function, --judge_model or "
+                f"{asks_for_scores} needs a reward to choose by: give --reward_function, --judge_model or "
                 "--critic_model_name_or_path."
             )
         if self.keep == "pairs" and self.samples_per_prompt < 2:

@@ -86,6 +86,11 @@ class Matchup:
     def said(self) -> tuple[Any, Any]:
         return self.a.get("messages") or self.a["answer"], self.b.get("messages") or self.b["answer"]
 
+    @property
+    def flips_with_order(self) -> bool:
+        gaps = [on_b.score - on_a.score for on_a, on_b in self.verdicts]
+        return min(gaps, default=0) < 0 < max(gaps, default=0)
+
     def scores(self, with_rewards: bool) -> dict[str, list[Scores]]:
         """By measure, for those that have scored both answers. The one that decides comes first."""
         row = self.a["row"]
@@ -154,10 +159,14 @@ def judge_both_ways(judge: Judge, matchups: Sequence[Matchup]) -> list[Ruling]:
     for first in range(0, len(cases), CASES_AT_ONCE):
         some = cases[first : first + CASES_AT_ONCE]
         rulings.update(zip(some, judge.start(some)(), strict=True))
-        log.say(f"The judge has read {len(rulings):,} of {len(cases):,} pairs.")
+        log.say(f"The judge has made {len(rulings):,} of {len(cases):,} readings.")
     for matchup, both in zip(matchups, orders, strict=True):
         said_a, said_b = map(quoted, matchup.said)
         verdicts = [rulings[case].verdicts for case in both]
         if all(verdicts):
             matchup.verdicts = [(by_answer[said_a], by_answer[said_b]) for by_answer in verdicts]
+    flips = sum(matchup.flips_with_order for matchup in matchups)
+    judged = sum(bool(matchup.verdicts) for matchup in matchups)
+    if flips > judged / 4:
+        log.warn(f"On {flips:,} of {judged:,} pairs, the judge prefers a place and not an answer. Those count as ties.")
     return list(rulings.values())

@@ -43,12 +43,13 @@ LABEL_NAMES = ("label", "kto_tag", "thumbs", "thumb", "feedback")
 GOOD_LABELS = {"true", "1", "1.0", "+1", "up", "thumbs_up", "good", "like", "desirable", "chosen", "👍"}
 BAD_WORDS = {"false", "down", "thumbs_down", "bad", "dislike", "undesirable", "rejected", "👎", "-1", "-1.0"}
 BAD_LABELS = BAD_WORDS | {"0", "0.0"}  # a zero may also be a class, so it proves less than a bad word does
-# These may also be classes or other facts, so they count only in a step that must have a rating of each answer.
+# These may also be classes or other facts, so they count only where a column holds nothing else.
 RATING_NAMES = (*LABEL_NAMES, "rating", "vote", "liked", "thumbs_up", "is_good", "desirable", "helpful")
 GOOD_RATINGS = GOOD_LABELS | {"yes", "y", "+", "positive", "thumbsup", "upvote", "upvoted", "liked", "helpful"}
 BAD_RATINGS = BAD_LABELS | {"no", "n", "-", "negative", "thumbsdown", "downvote", "downvoted", "disliked"}
 BAD_RATINGS |= {"unhelpful", "not_helpful"}
 NO_RATINGS = {"none", "null", "nan", "n/a", "neutral", "unrated", ""}
+ENDING_NAME = "finish_reason"  # As in OpenAI's logs, "length" there marks an answer that was cut.
 EMOJI_MODIFIERS = "[\ufe0f\U0001f3fb-\U0001f3ff]"  # such as the tone of a thumb's skin
 EMPTY_VALUES: tuple[object, ...] = (None, {}, "[]", "{}")
 MOST_COLUMNS_SHOWN = 40

@@ -13,6 +13,7 @@ from dschat.utils.data.columns import (
     BAD_WORDS,
     CHAT_NAMES,
     CONTEXT_NAMES,
+    ENDING_NAME,
     EXTRA_NAMES,
     GOOD_LABELS,
     GOOD_RATINGS,
@@ -94,7 +95,10 @@ class Layout:
         self.context = self._find_context()
         self.extras = {part: self.columns.first_filled(names) for part, names in EXTRA_NAMES.items()}
         self._no_ratings = NO_RATINGS
+        self._bad_labels = BAD_RATINGS if is_rated else BAD_LABELS
         self.label = self._find_rating() if is_rated else self._find_label()
+        reads_one_answer = answers == 1 and not self.rejected and flags.label_column != ""
+        self.ending = self.columns.named(ENDING_NAME) if reads_one_answer else None
         self.answers_repeat_prompt = self._answers_start_with_prompt()
         self.is_document = column_key(self.prompt) == "text" and not self.chosen
         self._refuse_what_is_missing()
@@ -149,17 +153,27 @@ class Layout:
         if given:
             column = self._given_column("--label_column", given)
         elif given is None and not self.rejected:
-            column = self.columns.first_filled(LABEL_NAMES)
+            of_thumbs = [column for column in self._present(RATING_NAMES) if self._holds_only_ratings(column)]
+            column = self.columns.first_filled([*of_thumbs, *LABEL_NAMES])
         if not column or column == self.chosen or not self.needed:
             return None
+        if self._holds_only_ratings(column):
+            self._bad_labels = BAD_RATINGS
+            return column
         labels = self.columns.labels[column_key(column)]
         others = sorted(labels - GOOD_LABELS - BAD_LABELS)
         if others and (given or labels & BAD_WORDS):
             raise UserError(
                 f"{self.name}: the column {column!r} seems to mark good and bad answers, but holds {others[0]!r:.40}. "
-                "Use true and false in it, or pass --label_column '' to train on all rows."
+                "Use true and false in it, or pass --label_column '' to train on the bad ones too."
             )
         return None if others else column
+
+    def _holds_only_ratings(self, column: str) -> bool:
+        """In a column that is merely called label, words such as positive are more likely classes."""
+        labels = self.columns.labels[column_key(column)] - NO_RATINGS
+        is_labels_alone = column_key(column) == "label" and not labels <= GOOD_LABELS | BAD_LABELS
+        return bool(labels) and labels <= GOOD_RATINGS | BAD_RATINGS and not is_labels_alone
 
     def _find_rating(self) -> str | None:
         """Finds the column of thumbs, for a step that needs one. Pairs need none, and so give None."""
@@ -224,7 +238,7 @@ class Layout:
 
     def unused(self) -> list[str]:
         """The columns that play no part in the step's text."""
-        used = [*self.context, *self.extras.values(), *self.placeholders, self.label]
+        used = [*self.context, *self.extras.values(), *self.placeholders, self.label, self.ending]
         if self.needs_prompt:
             used.append(self.prompt)
         has_text_answer = self.prompt != self.chat and self.columns.holds(self.chosen, "text", "dialogue", "other")
@@ -313,13 +327,15 @@ class Layout:
         if not isinstance(arguments, dict):
             raise UserError(f"{place}: the field 'chat_template_kwargs' must be a mapping, not {arguments!r:.60}.")
         label = spelled_label(field_of(row, self.label))
+        is_bad = label in self._bad_labels
+        is_cut = field_of(row, self.ending) == "length"  # Learning it would teach the model to stop in mid-sentence.
         draft = Conversation(
             prompt,
             system=text_of(place, row, self.extras["system"]),
             context=self._read_context(place, row),
             tools=read_tools(place, "tools", tools) if tools else None,
             template_kwargs=arguments,
-            is_unwanted=label in (BAD_RATINGS if self.is_rated else BAD_LABELS),
+            is_unwanted=is_bad or is_cut,
             row=row,
             columns=reward_columns,
             place=place,
@@ -330,7 +346,8 @@ class Layout:
         else:
             conversation = self._as_text(draft, answers)
         if self.is_rated and self.label:  # A label is of the first answer alone.
-            return replace(conversation, answers=() if label in self._no_ratings else conversation.answers[:1])
+            is_unusable = label in self._no_ratings or (is_cut and not is_bad)
+            return replace(conversation, answers=() if is_unusable else conversation.answers[:1])
         return conversation
 
     def _as_text(self, draft: Conversation, answers: list[str]) -> Conversation:

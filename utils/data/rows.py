@@ -320,10 +320,11 @@ def _counts(notes: np.ndarray, encoder: RowEncoder) -> str:
     """Says how many rows have each note, in clauses that each start with a semicolon."""
     lost_side = "end" if encoder.purpose.answers else "start"
     limit = _limit(encoder)
+    unusable = " or label, or for a good answer that was cut" if encoder.purpose.is_rated else ""
     meanings = {
         Note.EMPTY_PROMPT: "dropped for an empty prompt",
-        Note.NO_ANSWER: f"dropped for a missing answer{' or label' if encoder.purpose.is_rated else ''}",
-        Note.UNWANTED: "dropped for a label that marks the answer as bad (see --label_column)",
+        Note.NO_ANSWER: f"dropped for a missing answer{unusable}",
+        Note.UNWANTED: "dropped for a label that marks the answer as bad or cut (see --label_column)",
         Note.IDENTICAL_PAIR: f"skipped as pairs that are identical within {limit}",
         Note.NOTHING_TO_LEARN: f"dropped because the prompt fills {limit}",
         Note.CUT: f"cut to {limit}, losing their {lost_side}",

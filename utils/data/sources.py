@@ -20,6 +20,7 @@ from dschat.utils.data.named import LOCAL_JSON, NAMED_SETS, NamedSet, named_set
 from dschat.utils.data.table_rows import data_sheets, excel_rows
 from dschat.utils.data.text_lines import PlacedRows, Row, kind_of
 from dschat.utils.errors import UserError, brief
+from dschat.utils.flags.resumed import EVAL_STATE
 from dschat.utils.flags.shared import EMPTY_ROWS, DataFlags
 from dschat.utils.job import watchdog
 from dschat.utils.user_code import load_from_file
@@ -27,6 +28,7 @@ from dschat.utils.user_code import load_from_file
 # A table and a set of examples are functions that start a new pass, so that they can be read several times.
 Table = Callable[[], PlacedRows]
 Examples = Callable[[], Iterator[tuple[str, Example]]]  # each example comes with its place
+SAMPLED_ROWS = "rows.jsonl"
 EMPTY_TRAINING_ROWS = 4096
 EMPTY_EVAL_ROWS = 500
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -88,6 +90,8 @@ def find_tables(
     `name` may end in `:CONFIGURATION`, for a hub set or its download, and then in `@SPLIT`, to use that split alone.
     """
     path = Path(name).expanduser()
+    if (path / EVAL_STATE).exists() and (path / SAMPLED_ROWS).is_file():  # the folder of `dschat sample`
+        path /= SAMPLED_ROWS
     if path.is_file():
         return _tables_of_file(path, encoding, known, suffixes=suffixes)
 

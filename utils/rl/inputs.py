@@ -75,6 +75,8 @@ class Inputs:
         )
         self.teacher = self._teacher(config) if config.teacher_model_name_or_path else None
         self.judge = JudgeSetup.of(config)
+        if config.judge_url or config.agent:
+            self.notes += ("The time leaves out any wait for an agent, or for a judge behind a URL.",)
         self.reader: RewardReader | None = None
         self.reward_format: RewardFormat | None = None
         self.reads_actor_tokens = False  # whether the reward model does, and so can be the start of a critic

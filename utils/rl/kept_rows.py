@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dschat.utils.data.columns import CHAT_NAMES, RATING_NAMES, column_key, template_columns, usual_names
+from dschat.utils.data.columns import CHAT_NAMES, ENDING_NAME, RATING_NAMES, column_key, template_columns, usual_names
 from dschat.utils.data.conversation import Conversation, Messages, as_messages, message
 from dschat.utils.data.format import Format
 from dschat.utils.data.text_lines import Row
@@ -16,7 +16,7 @@ from dschat.utils.rl.samples import Experience
 
 Keep = Literal["all", "best", "pairs"]
 # A row's own column of such a name would take the place of ours, or change what a step makes of it.
-TAKEN_NAMES = {"prompt", "chosen", "score", "rejected_score", "history", *CHAT_NAMES, *RATING_NAMES}
+TAKEN_NAMES = {"prompt", "chosen", "score", "rejected_score", "history", ENDING_NAME, *CHAT_NAMES, *RATING_NAMES}
 TAKEN_NAMES.update(usual_names("rejected"))
 # Why a prompt may give no row.
 REASONS = {
@@ -61,7 +61,10 @@ class Selection:
             left_out["failed"] += 1
             return []
         if self.keep == "all":
-            return [self._row(sample) | ({} if sample.stopped else {"label": False}) for sample in group]
+            if self.min_score is not None:
+                group = [sample for sample in group if _score(sample) is not None]
+                left_out["unscored"] += not group
+            return [self._row(sample) | self._marks(sample) for sample in group]
         scores = {sample: _score(sample) for sample in group if _has_said_something(sample)}
         scored = {sample: score for sample, score in scores.items() if score is not None}
         finished = [sample for sample in scored if sample.stopped]
@@ -78,6 +81,13 @@ class Selection:
         if self.keep == "best":
             return [self._row(best)]
         return [self._row(best) | {"rejected": _answer(worst), "rejected_score": scored[worst]}]
+
+    def _marks(self, sample: Experience) -> Row:
+        """How an answer has ended, and given a least score its thumb."""
+        marks: Row = {ENDING_NAME: "stop" if sample.stopped else "length"}
+        if self.min_score is not None:
+            marks["label"] = sample.stopped and sample.score >= self.min_score
+        return marks
 
     def _reason_against(self, best: float, worst: float) -> str:
         if self.min_score is not None and best < self.min_score:

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from dschat.utils import log
+from dschat.utils.data.columns import ENDING_NAME
+from dschat.utils.data.sources import SAMPLED_ROWS
 from dschat.utils.errors import UserError
 from dschat.utils.rl.eval_run import ANSWERS, EvalRun
 from dschat.utils.rl.kept_rows import REASONS, Selection
 from dschat.utils.rl.samples import Experience, by_prompt
 
-ROWS = "rows.jsonl"
-KEPT = "kept"  # among the counts
+# Among the counts:
+KEPT = "kept"
+CUT = "kept though cut"
 
 
 class SampleRun(EvalRun):
@@ -20,7 +23,7 @@ class SampleRun(EvalRun):
     Its flags include `keep` and `min_score`.
     """
 
-    line_files = (ANSWERS, ROWS)
+    line_files = (ANSWERS, SAMPLED_ROWS)
     rows_in_words = "rows"
 
     def _identity(self) -> dict[str, str]:
@@ -31,7 +34,8 @@ class SampleRun(EvalRun):
         selection = Selection(config.keep, config.min_score, self.loader.inputs.format)
         rows = [row for group in by_prompt(samples) for row in selection.rows(group, counts)]
         counts[KEPT] += len(rows)
-        return super()._lines(samples, counts) | {ROWS: rows}
+        counts[CUT] += sum(row.get(ENDING_NAME) == "length" for row in rows)
+        return super()._lines(samples, counts) | {SAMPLED_ROWS: rows}
 
     def _conclude(self) -> None:
         counts = self._counts
@@ -40,4 +44,5 @@ class SampleRun(EvalRun):
             log.say("\n  ".join(["No row is kept for:", *left_out]))
         if not counts[KEPT]:
             raise UserError(f"No row is kept. All the answers are in {self._folder / ANSWERS}.")
-        log.say(f"{counts[KEPT]:,} rows to train on are in {self._folder / ROWS}.")
+        cut = f" {counts[CUT]:,} of them were cut, so no step imitates those." if counts[CUT] else ""
+        log.say(f"{counts[KEPT]:,} rows are in {self._folder / SAMPLED_ROWS}.{cut}")

@@ -25,6 +25,7 @@ from dschat.utils.rl.judge.remote import RemoteJudge
 
 RECENT_CASES = 20  # A judge is measured by its last round, or by so many last cases if those are more.
 LEAST_FAILURES = 8  # that show a judge to fail, and not to have had bad luck
+LEAST_ANSWERS_ALIKE = 6
 QUOTED_GROWTH = 1.25  # of a text's tokens, by its quoting and by another tokenizer
 CHARACTERS_PER_TOKEN = 3
 
@@ -39,6 +40,12 @@ def _read_rubric(file: str | None) -> str:
     if not rubric:
         raise UserError(f"--judge_rubric {file} is empty.")
     return rubric
+
+
+def _warn_of_one_score(rulings: Sequence[Ruling]) -> None:
+    scores = [verdict.score for ruling in rulings for verdict in ruling.verdicts.values()]
+    if len(scores) >= LEAST_ANSWERS_ALIKE and len(set(scores)) == 1:
+        log.warn(f"The judge gives all of its first {len(scores)} answers the same score. Read its reasons.")
 
 
 class Judge:
@@ -58,6 +65,8 @@ class Judge:
             share = wait_for_share()
             with watchdog.patient():  # Another rank may be waiting out a rate limit.
                 rulings = ranks.concatenate(share)
+            if not self._recent:
+                _warn_of_one_score(rulings)
             self._check([ruling.problem for ruling in rulings])
             return rulings
 

@@ -59,7 +59,7 @@ def _share(truths: Iterable[Any]) -> float:
 def _of_endings(config: RLConfig, outcomes: Sequence[Outcome]) -> Iterator[Symptom]:
     limit = f"--max_answer_seq_len {config.max_answer_seq_len}"
     cut = _share(outcome.ending == "length" for outcome in outcomes)
-    has_checker = config.reward_function or config.environment or config.agent
+    has_checker = config.reward_function or config.environment or config.agent or config.judge_model
     is_intended = config.missing_eos_penalty == 0
     cause = f"most answers are cut at {limit}"
     if_intended = " If cuts are meant, pass --missing_eos_penalty 0." if config.lists("missing_eos_penalty") else ""
