@@ -30,7 +30,7 @@ from dschat.utils.model.small_sums import kernels_pass
 from dschat.utils.overriding import overridden
 from dschat.utils.packing import Pack
 from dschat.utils.rollout import graphs
-from dschat.utils.rollout.sampling import Request, Sampling
+from dschat.utils.rollout.sampling import Opening, Request, Sampling
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
@@ -145,6 +145,29 @@ def test_graphs_go_on_from_a_rows_pages_after_flash_attention_has_added_a_reply(
             wanted = models.plain_logprobs(model.model, text + turn.tokens, len(text)).detach().cpu()
             assert (torch.from_numpy(turn.logprobs) - wanted).abs().mean() < 0.08
             text += turn.tokens + more
+
+
+def test_graphs_of_an_open_batch_draw_each_row_by_its_own_settings(tmp_path):
+    model = models.load(tiny.language_model(tmp_path, "llama", **WIDE), torch.bfloat16, CUDA)
+    sampler, (start,) = models.sampler(model, rollout_rows=3), models.texts([70])
+    samplings = [Sampling(20, (), temperature=0.5), Sampling(5, (), greedy=True), Sampling(30, (), top_p=0.8)]
+    episodes = []
+    with sampler.kept_open(Opening(samplings[0], 200, is_mixed=True)):
+        for number, sampling in enumerate(samplings):
+            episodes.append(sampler.add(Request([*start, number], sampling, number)))
+            sampler.step()
+        earlier = episodes[1]
+        episodes.append(sampler.add(Request([*start, 1, *earlier.turns[0].tokens, 7], samplings[0], 3), after=earlier))
+        while sampler.is_busy:
+            sampler.step()
+    assert model.paths.decoding == "graph" and sampler.counts.prefilled == 70 + 6 + 6 + 1
+    for episode in episodes:
+        prompt, (answer,) = episode.request.prompt, episode.turns
+        logits = model.model(torch.tensor([prompt + answer.tokens], device=CUDA)).logits[0, len(prompt) - 1 : -1]
+        logprobs = (logits.detach().float().cpu() / answer.temperature).log_softmax(1)
+        wanted = logprobs.gather(1, torch.tensor(answer.tokens)[:, None])[:, 0]
+        assert (torch.from_numpy(answer.logprobs) - wanted).abs().mean() < 0.05
+        assert episode is not earlier or (logprobs.amax(1) - wanted).max() < 0.05
 
 
 def test_graphs_replay_torchs_attention_where_triton_cannot_compile(tmp_path, monkeypatch):

@@ -7,6 +7,8 @@ import sys
 from collections import Counter
 from dataclasses import replace
 
+import agent_world
+import judges
 import kernel_cases
 import models
 import pretend_fla
@@ -302,6 +304,30 @@ def test_a_judge_that_the_reward_function_loaded_is_planned(tmp_path, flags_for)
         del sys.modules[name].judge
     plan = json.loads((tmp_path / "out/run.json").read_text())["plan"]
     assert all(parts["already in use"] >= 1 for parts in plan["gpu_gib"].values())
+
+
+def test_an_agent_trains_beside_a_local_judge_that_waits_in_host_ram(tmp_path, store, capsys):
+    flags = agent_world.make(store / "agents") | {"dtype": "bf16", "max_steps": 1, "samples_per_prompt": 2}
+    flags |= {"per_device_generation_batch_size": 1, "actor_lora_dim": 2, "kl_ctl": 0.1}
+    tiny.run(
+        "grpo", **flags, judge_model=judges.local_judge(tmp_path), offload_reward_model=True, output_dir=tmp_path / "o"
+    )
+    (row,) = tiny.metrics(tmp_path / "o")
+    assert row["turns"] == 7 and row["logprob_gap"] < 0.1 and row["reward/judge"] > 0 and row["judge_failures"] == 0
+
+
+def test_kto_and_the_answers_for_the_report_run_on_the_card(tmp_path, flags_for):
+    tiny.run(
+        "dpo",
+        **flags_for("dpo"),
+        preference_loss="kto",
+        desirable_weight=1,
+        sft_weight=1,
+        save_rollouts=True,
+        output_dir=tmp_path,
+    )
+    assert tiny.metrics(tmp_path, "loss") == [pytest.approx(0.5, abs=0.01)]
+    assert len(json.loads((tmp_path / "run.json").read_bytes())["late_answers"]) == 6
 
 
 def test_chat_keeps_cudnn_attention_off_and_answers_on_the_card(small, monkeypatch, capsys):

@@ -8,7 +8,7 @@ import pytest
 from dschat.utils.model.states import RECURRENT
 from dschat.utils.plan.workload import RolloutLoad
 from dschat.utils.rollout import scheduler
-from dschat.utils.rollout.scheduler import SCRATCH, PagedRow, PageScheduler
+from dschat.utils.rollout.scheduler import SCRATCH, PagedRow, PagePool, PageScheduler
 
 
 class Memory:
@@ -17,7 +17,7 @@ class Memory:
 
     def audit(self):
         """The pools' counts are those of the rows' tables, and a page that is not in use is forgotten."""
-        rows = [*self.pages.held, *self.pages.parked, *self.pages.waiting]
+        rows = [*self.pages.held, *self.pages.parked, *self.pages.waiting, *self.pages.kept]
         assert len(set(rows)) == len(rows) and not any(row.tables for row in self.pages.waiting)
         for window, pool in self.pages.pools.items():
             users = Counter(page for row in rows for page in row.tables.get(window, ()) if page != SCRATCH)
@@ -159,3 +159,50 @@ def test_the_plans_full_cache_holds_every_row_whatever_the_prompts_lengths():
         )
         pages.admit(0)
         assert pages.reserve(answer) == rows
+
+
+@pytest.mark.parametrize("windows", [[0], [0, 5], [0, RECURRENT]])
+def test_in_an_open_batch_rows_that_come_go_on_and_leave_read_only_their_own_text(windows, monkeypatch):
+    skipped, unused_page = 0, PagePool._unused_page
+
+    def wiped_page(pool):
+        page = unused_page(pool)
+        memory.places = {key: text for key, text in memory.places.items() if key[:2] != (pool.window, page)}
+        return page
+
+    monkeypatch.setattr(PagePool, "_unused_page", wiped_page)
+    for seed in range(60):
+        draw = random.Random(seed)
+        monkeypatch.setattr(scheduler, "PAGE_TOKENS", size := draw.choice([1, 2, 4]))
+        slots, cache_tokens = draw.randint(1, 5), draw.choice([0, 1, 90])
+        pages = PageScheduler([], slots, cache_tokens, windows, open_tokens=60, skips_stored=True)
+        memory = Memory(pages, size)
+        for turn in range(400):
+            for _ in range(draw.choice([0, 0, 0, 1, 3]) if turn < 60 else 0):
+                more, earlier = draw.choices([1, 2], [9, 1], k=draw.randint(1, 12)), draw.choice([None, *pages.kept])
+                if earlier and len(earlier.tokens) < 35:
+                    tokens = earlier.tokens[: len(earlier.tokens) - draw.choice([0, 0, 1, 6])] + more
+                    pages.go_on(earlier, tokens, len(tokens) + draw.randint(1, 9))
+                else:
+                    pages.add(PagedRow(more, len(more) + draw.randint(1, 9)))
+            if rows := [row for row in (*pages.held, *pages.waiting, *pages.kept) if draw.random() < 0.01]:
+                pages.remove(rows[0])
+            if pages.wants_prefill:
+                waiting, due = list(pages.waiting), pages.admit(draw.choice([0, 20]))
+                skipped += sum(prefill.start for prefill in due if prefill.row in waiting)
+                for prefill in draw.sample(due, len(due)):
+                    memory.prefill(*prefill)
+            running = pages.reserve(1)
+            memory.audit()
+            assert running or not pages.waiting  # kept rows never hold up a waiting one
+            for row in running:
+                memory.step(row, row.tokens[:])
+                pages.advance(row, draw.choices([1, 2], [9, 1]))
+                if not row.room:
+                    pages.park(row)
+                    pages.keep(row)
+        assert not pages.held and not pages.waiting
+        for row in list(pages.kept):
+            pages.remove(row)
+        assert not any(pool.users for pool in pages.pools.values())
+    assert bool(skipped) == (windows == [0])

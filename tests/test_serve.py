@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dschat.tools.serve import ServeConfig, prepare
 from dschat.utils.errors import UserError
+from dschat.utils.rollout.sampling import Sampling, draw_each
 from dschat.utils.serving.dispatcher import Dispatcher
 from dschat.utils.serving.server import ChatServer
 from dschat.utils.serving.visitor import Visitor
@@ -101,6 +102,15 @@ def test_greedy_replies_are_generates_among_other_requests_and_in_later_turns(tm
     for number, messages in enumerate(played[:5]):
         is_greedy = [messages[end]["content"] == generated(folder, messages[:end], 6 + number) for end in (1, 3)]
         assert is_greedy == [number % 2 == 0] * 2
+
+
+def test_each_row_of_a_mixed_batch_draws_as_it_would_alone():
+    logits, uniforms = 3 * torch.randn(60, 50), torch.rand(60, 1)
+    samplings = [Sampling(1, (), temperature=0.3), Sampling(1, (), top_p=0.6), Sampling(1, (), greedy=True)] * 20
+    tokens, logprobs = draw_each(logits, uniforms, 45, torch.tensor([own.row_settings for own in samplings]))
+    for row, sampling in enumerate(samplings):
+        token, logprob = sampling.draw(logits[row, None].clone(), uniforms[row, None], 45)
+        assert tokens[row] == token and logprobs[row].item() == pytest.approx(logprob.item(), abs=1e-5)
 
 
 def test_a_call_that_extends_another_prefills_only_what_is_new_and_others_share_its_pages(served):
