@@ -100,7 +100,7 @@ class EvalConfig(GRPOConfig):
         unused = [flag for flag in fields(self) if not self.lists(flag.name) and flag.default is not MISSING]
         passed_over = [flag.name for flag in unused if flag.name in self.given]
         if passed_over:
-            log.say(f"These are for training, and have no effect here: --{' --'.join(passed_over)}.")
+            log.say(f"These have no effect on dschat {self.command}: --{' --'.join(passed_over)}.")
         for flag in unused:
             object.__setattr__(self, flag.name, flag.default)
         object.__setattr__(self, "given", self.given.difference(passed_over))
@@ -108,8 +108,8 @@ class EvalConfig(GRPOConfig):
         super().__post_init__()
 
 
-def evaluate(config: EvalConfig) -> None:
-    with EvalRun.started(config) as job:
+def evaluate(config: EvalConfig, kind: type[EvalRun] = EvalRun) -> None:
+    with kind.started(config) as job:
         models = build_models(job.loader, config)
         scorers = make_scorers(job.reward_sources(models), models, config)
         job.evaluate(models, partial(score_samples, scorers=scorers, models=models, config=config))

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,10 +14,8 @@ if __name__ == "__main__":  # run as part of this checkout, installed or not
 
 from dschat.api import EvalInputs, Recipe, SampleRun, Topic, UserError, flag
 
-from .evaluate import EvalConfig
+from .evaluate import EvalConfig, evaluate
 from .grpo import changed
-from .models import build_models
-from .scorers import make_scorers, score_samples
 
 ANSWERS_TO_CHOOSE_FROM = 8
 UNUSED = ("eval_data_path", "eval_samples", "data_split", "hold_out", "teacher_model_name_or_path")
@@ -74,10 +71,7 @@ class SampleConfig(EvalConfig):
 
 
 def sample(config: SampleConfig) -> None:
-    with SampleRun.started(config) as job:
-        models = build_models(job.loader, config)
-        scorers = make_scorers(job.reward_sources(models), models, config)
-        job.evaluate(models, partial(score_samples, scorers=scorers, models=models, config=config))
+    evaluate(config, SampleRun)
 
 
 RECIPE = Recipe(SampleConfig, EvalInputs, sample)
