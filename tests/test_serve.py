@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from dschat.tools.serve import ServeConfig, prepare
 from dschat.utils.errors import UserError
 from dschat.utils.rollout.sampling import Sampling, draw_each
+from dschat.utils.rollout.slots import Slots
 from dschat.utils.serving.dispatcher import Dispatcher
 from dschat.utils.serving.server import ChatServer
 from dschat.utils.serving.visitor import Visitor
@@ -236,6 +237,20 @@ def test_a_dropped_connection_frees_its_slot(tmp_path, streams):
         connection.close()
         assert server.ask(user("Hi"), max_tokens=3).usage.completion_tokens == 3
         assert server.sampler.counts.tokens < 4000 and not server.sampler.is_busy
+
+
+def test_a_card_that_runs_out_of_memory_loses_no_request(served, monkeypatch):
+    step, steps = Slots.step, iter(range(999))
+
+    def failing(*arguments):
+        if next(steps) == 3:
+            raise torch.OutOfMemoryError
+        step(*arguments)
+
+    monkeypatch.setattr(Slots, "step", failing)
+    stream = served.ask(user("Hi"), stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "안녕 there. STOP now \n"
+    assert served.sampler.chunks.rollout_rows == 32
 
 
 def never_stop(model):

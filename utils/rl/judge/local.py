@@ -16,11 +16,12 @@ from dschat.utils.rollout.episodes import Episode
 from dschat.utils.rollout.sampling import Answer, Request, Sampling
 
 REASON_TOKENS = 48
-SCORE_TOKENS = 4
+SCORE_TOKENS = 5
 VERDICT_TOKENS = REASON_TOKENS + SCORE_TOKENS + 32  # with the frame
 SCORE_OPENING = '", "score":'
 END_OF_REASON = re.compile(r'["\n]')
-END_OF_SCORE = re.compile(r"\d\D")
+END_OF_SCORE = re.compile(r"\d[^\d.]")
+SCORE = re.compile(r'\s*"?(\d+(\.\d+)?)')
 GREEDY = Sampling(max_tokens=1, stop_ids=(), greedy=True)
 
 
@@ -76,7 +77,7 @@ class LocalJudge:
         texts = [self._text(turn.tokens) for turn in episode.turns]
         lines = []
         for name, reason, score in zip(case.ids, texts[::2], texts[1::2], strict=False):
-            number = re.match(r"\s*(\d+)", score)
+            number = SCORE.match(score)
             lines.append(json.dumps({"id": name, "reason": reason.strip(), "score": number[1] if number else score}))
         reply = "\n".join(lines)
         verdicts = case.read(reply)
