@@ -56,6 +56,21 @@ async def misbehave_async(base_url, api_key, prompt, fault):
     exec(fault, globals() | locals())
     return 1
 
+shared = []
+
+def shares_a_client(base_url, api_key):
+    shared.append((base_url, api_key))
+    try:
+        return len(once(*shared[0], "1"))
+    except OSError:
+        return 0
+
+def cut_then_whole(base_url, api_key):
+    first = post(base_url, api_key, messages=[user("1")], max_tokens=1)
+    last = post(base_url, api_key, messages=[user("1"), first["message"], user("2")])
+    return {"score": 1, "endings": [first["finish_reason"], last["finish_reason"]]}
+
+def other_api(base_url, api_key): post(f"{base_url}/responses", api_key)
 def no_connection(prompt): ...
 def no_column(base_url, api_key, missing): ...
 def silent(base_url, api_key): return 1

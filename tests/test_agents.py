@@ -113,7 +113,7 @@ def test_an_agent_learns_in_bf16_from_a_reward_function_on_the_answer_that_it_re
 def test_an_agent_that_raises_hangs_or_kills_its_worker_costs_only_its_episode(tmp_path, flags, name, workers):
     faults = {
         "pass": None,
-        "1 / 0": "raised ZeroDivisionError",
+        "1 / 0": "raised ZeroDivisionError: division by zero (" + flags["agent"].replace(":tree", ", line"),
         "while 1: time.sleep(0.1)": "did nothing for --agent_timeout 1 s",
         "os._exit(3)": "ended its worker with status 3" if workers else "called exit(3)",
         "[once(base_url, api_key, '1 ' * 30) for _ in range(9)]": "passed --max_episode_tokens 180",
@@ -134,7 +134,10 @@ def test_an_agent_that_raises_hangs_or_kills_its_worker_costs_only_its_episode(t
     [
         ("no_connection", "must take base_url and api_key"),
         ("no_column", "takes 'missing', but a row has only: prompt, secret"),
-        ("silent", "got no answer from the actor in any episode. It returned with no answer"),
+        ("silent", "got no answer from the actor in any episode. It returned, though"),
+        ("shares_a_client", "made no call with that episode's key"),
+        ("once", "returns no reward"),
+        ("other_api", "has only POST /v1/chat/completions"),
         ("too_long", "raised HTTPError.*maximum context length is 45 tokens.*--max_prompt_seq_len"),
         ("odd_result", "must return a number"),
     ],
@@ -142,6 +145,14 @@ def test_an_agent_that_raises_hangs_or_kills_its_worker_costs_only_its_episode(t
 def test_a_mistake_in_the_agent_stops_the_first_rollout(flags, name, message):
     with pytest.raises(UserError, match=message):
         tiny.run("grpo", **named(flags, name), tool_workers=0)
+
+
+def test_a_reply_that_the_agent_has_cut_is_no_fault_of_the_run_and_no_example_to_imitate(tmp_path, flags):
+    tiny.run("sample", **named(flags, "cut_then_whole") | {"eval_data_path": None}, eval_prompts=8, output_dir=tmp_path)
+    answers, rows = (tiny.read_jsonl(tmp_path / name) for name in ("answers.jsonl", "rows.jsonl"))
+    endings = [answer["details"]["cut_then_whole/endings"] for answer in answers]
+    assert [answer["ending"] for answer in answers] == [last for _, last in endings] and ["length", "stop"] in endings
+    assert [row["finish_reason"] == "length" for row in rows] == ["length" in both for both in endings]
 
 
 def test_a_key_is_good_for_one_episode_and_is_kept_nowhere(tmp_path, flags):

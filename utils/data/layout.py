@@ -257,7 +257,7 @@ class Layout:
         main_column = self.chat if self.chat and not self.chosen else self.prompt
         origins = [column for column in (main_column, *self.context) if column]
         if self.may_lack_prompt:
-            origins.append("the environment")
+            origins.append("the agent" if getattr(self.flags, "agent", None) else "the environment")
         if self.columns.holds(self.chosen, "messages") or not origins:
             origins.append(f"what {self.chosen} has before its answer")
         return " + ".join(origins)

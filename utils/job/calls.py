@@ -8,6 +8,7 @@ import math
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from functools import cache, partial
@@ -129,14 +130,19 @@ class Returned(NamedTuple):
     problem: str = ""  # what went wrong, as the end of a sentence about the function
     notes: Sequence[Logged] = ()
     raised: str | None = None  # the text of the exception, if that is the problem
+    place: str = ""  # and the last line that it passed in the function's own file
 
 
 def _failed(error: BaseException) -> Returned:
     if isinstance(error, SystemExit):
         code = "" if error.code is None else repr(error.code)
         return Returned(problem=f"called exit({code})")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    in_its_file = [f"{frame.filename}, line {frame.lineno}" for frame in frames if frame.filename == frames[0].filename]
     return Returned(
-        problem=f"raised {type(error).__name__}: {brief(error)}", raised=str(error)[:MOST_CHARACTERS_RAISED]
+        problem=f"raised {type(error).__name__}: {brief(error)}",
+        raised=str(error)[:MOST_CHARACTERS_RAISED],
+        place=in_its_file[-1] if in_its_file else "",
     )
 
 

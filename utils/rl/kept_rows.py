@@ -21,7 +21,7 @@ TAKEN_NAMES.update(usual_names("rejected"))
 # Why a prompt may give no row.
 REASONS = {
     "failed": "the agent has failed in every episode",
-    "cut": "no answer ends within --max_answer_seq_len, with something said",
+    "cut": "every answer is empty, or was cut at --max_answer_seq_len or another limit",
     "unscored": "no finished answer has a score",
     "zero": "the best answer scores 0; --min_score 0 keeps those",
     "low": "the best answer is below --min_score",
@@ -35,6 +35,11 @@ def _score(sample: Experience) -> float | None:
 
 def _has_failed(sample: Experience) -> bool:
     return bool(sample.episode and sample.episode.agent and AGENT_ERROR in sample.episode.agent.mark)
+
+
+def _is_whole(sample: Experience) -> bool:
+    agent = sample.episode.agent if sample.episode else None
+    return not agent.has_cut_reply if agent else sample.stopped
 
 
 def _opening(sample: Experience) -> Any:
@@ -67,13 +72,13 @@ class Selection:
             return [self._row(sample) | self._marks(sample) for sample in group]
         scores = {sample: _score(sample) for sample in group if _has_said_something(sample)}
         scored = {sample: score for sample, score in scores.items() if score is not None}
-        finished = [sample for sample in scored if sample.stopped]
+        finished = [sample for sample in scored if _is_whole(sample)]
         if not finished:
-            left_out["unscored" if any(sample.stopped for sample in scores) else "cut"] += 1
+            left_out["unscored" if any(_is_whole(sample) for sample in scores) else "cut"] += 1
             return []
         best = max(finished, key=scored.__getitem__)
         rivals = [sample for sample in scored if self.keep == "best" or _opening(sample) == _opening(best)]
-        worst = min(rivals, key=lambda sample: (scored[sample], not sample.stopped))
+        worst = min(rivals, key=lambda sample: (scored[sample], not _is_whole(sample)))
         reason = self._reason_against(scored[best], scored[worst])
         if reason:
             left_out[reason] += 1
@@ -84,9 +89,9 @@ class Selection:
 
     def _marks(self, sample: Experience) -> Row:
         """How an answer has ended, and given a least score its thumb."""
-        marks: Row = {ENDING_NAME: "stop" if sample.stopped else "length"}
+        marks: Row = {ENDING_NAME: "stop" if _is_whole(sample) else "length"}
         if self.min_score is not None:
-            marks["label"] = sample.stopped and sample.score >= self.min_score
+            marks["label"] = _is_whole(sample) and sample.score >= self.min_score
         return marks
 
     def _reason_against(self, best: float, worst: float) -> str:

@@ -50,6 +50,7 @@ class AgentRecord:
     calls: Sequence[Mapping[str, Any]]  # of the model: each one's new `messages`, and the call that it `extends`
     prompt: Sequence[dict[str, Any]] = ()  # the messages with which the last conversation began
     tools: list[dict[str, Any]] | None = None  # that it was shown
+    has_cut_reply: bool = False  # in that conversation, also where the agent's own max_tokens has cut it
 
 
 class Branch(NamedTuple):

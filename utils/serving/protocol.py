@@ -30,6 +30,7 @@ IGNORED: dict[str, tuple[Any, ...]] = {
     "logit_bias": ({},),
     "top_k": (0, -1),
 }
+WRONG_KEY = "The API key is wrong, or has expired."
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
 

@@ -17,7 +17,7 @@ from dschat.utils.errors import UserError, brief
 from dschat.utils.rollout.sampling import Answer
 from dschat.utils.serving.chat_model import ChatModel
 from dschat.utils.serving.dispatcher import Dispatcher, Job
-from dschat.utils.serving.protocol import MOST_BODY_BYTES, ApiError, ChatRequest, Completion, read_request
+from dschat.utils.serving.protocol import MOST_BODY_BYTES, WRONG_KEY, ApiError, ChatRequest, Completion, read_request
 from dschat.utils.serving.replies import ReplyReader
 
 HOST = "127.0.0.1"
@@ -117,12 +117,15 @@ class ChatServer:
         except Exception as error:
             log.say(f"A request has failed with {type(error).__name__}: {brief(error)}")
             refusal = ApiError(f"The server has failed with {type(error).__name__}.", 500)
+        with suppress(ApiError):
+            client, _ = self._client_of(request)
+            client.note_refusal(refusal)
         return web.json_response(refusal.body, status=refusal.status)
 
     def _client_of(self, request: web.Request) -> tuple[Client, set[asyncio.Task[Any]]]:
         key = request.headers.get("Authorization", "").partition(" ")[2].strip()
         if _digest(key) not in self._clients:
-            raise ApiError("The API key is wrong, or has expired.", 401, code="invalid_api_key")
+            raise ApiError(WRONG_KEY, 401, code="invalid_api_key")
         return self._clients[_digest(key)]
 
     async def _list_models(self, request: web.Request) -> web.Response:
@@ -145,9 +148,6 @@ class ChatServer:
             except UserError as error:  # The chat template has refused the messages.
                 raise ApiError(str(error), param="messages") from None
             return await self._answer(request, client, chat, job, stops)
-        except ApiError as error:
-            client.note_refusal(error)
-            raise
         finally:
             open_requests.discard(task)
 

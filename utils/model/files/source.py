@@ -126,7 +126,9 @@ class ModelSource:
             self.settings = self.base.settings | {RECORD_KEY: record}
             self.rope_scalings += record.get("rope_scalings", [])
         elif not self.settings and self.is_local:
-            raise UserError(f"{self.label} has no config.json. Step 3 saves its models below actor/ and critic/.")
+            raise UserError(
+                f"{self.label} has no config.json. For a run of rlhf or grpo, name its actor/ or its critic/."
+            )
         elif not self.settings:
             raise UserError(
                 f"{self.label} is no folder, is not in the cache, and could not be fetched from the hub. "

@@ -4,6 +4,7 @@ import os
 from itertools import count
 from typing import Any
 
+from dschat.utils import log
 from dschat.utils.data.conversation import Conversation
 from dschat.utils.data.format import Format
 from dschat.utils.data.prompter import Prompter
@@ -50,6 +51,8 @@ class Agent:
             )
         self.model = ChatModel(Prompter(format), model_type, config.response_template, LENGTH_ADVICE)
         self.call_numbers = count()
+        self.has_played = False
+        log.say("The agent writes its own prompts, so the example below shows only what a row holds.")
         _keep_proxies_off_the_loopback()
         self.crew = self._hire(UserCode([config.agent], "--agent"))
         signature = self.crew.signature
@@ -80,7 +83,7 @@ class Agent:
         if returned is None:
             return failure(f"did nothing for --agent_timeout {self.config.agent_timeout:g} s")
         if returned.problem:
-            return failure(returned.problem)
+            return failure(f"{returned.problem} ({returned.place})" if returned.place else returned.problem)
         result = returned.result
         if isinstance(result, str):
             return {"score": None, "answer": result}

@@ -4,7 +4,7 @@ import secrets
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dschat.utils import log
 from dschat.utils.errors import UserError
@@ -20,12 +20,26 @@ from dschat.utils.rl.rewards.marks import AGENT_ERROR
 from dschat.utils.rl.samples import Sample, Transcript
 from dschat.utils.rollout.sampling import Opening, Request
 from dschat.utils.serving.dispatcher import Dispatcher
+from dschat.utils.serving.protocol import WRONG_KEY
 
 if TYPE_CHECKING:
     from dschat.utils.serving.server import ChatServer
 
 IDLE_S = 0.01
 MODEL_NAME = "actor"
+NO_ANSWER = "returned, though its own key has had no answer from the actor"
+
+
+class Ending(NamedTuple):
+    """What every rank learns of each episode."""
+
+    problem: str
+    was_answered: bool
+    has_score: bool
+
+    @property
+    def may_have_used_another_key(self) -> bool:
+        return not self.was_answered and (self.problem == NO_ANSWER or WRONG_KEY in self.problem)
 
 
 @dataclass(eq=False)
@@ -41,9 +55,10 @@ class AgentPlay:
     transcript: Transcript | None = None
 
     @property
-    def problem(self) -> str:
+    def ending(self) -> Ending:
         assert self.transcript and self.transcript.agent
-        return self.transcript.agent.mark.get(AGENT_ERROR, "")
+        record = self.transcript.agent
+        return Ending(record.mark.get(AGENT_ERROR, ""), bool(record.calls), record.mark["score"] is not None)
 
 
 class Stage:
@@ -114,7 +129,7 @@ class Stage:
             return
         mark = self._agent.mark_of(ended.returned)
         if not session.calls and AGENT_ERROR not in mark:
-            mark = failure("returned with no answer from the actor")
+            mark = failure(NO_ANSWER)
         if AGENT_ERROR in mark and session.last_refusal and session.last_refusal not in mark[AGENT_ERROR]:
             mark = failure(f"{mark[AGENT_ERROR]}. The server had told it: {session.last_refusal}")
         play.transcript = session.transcript(mark)
@@ -127,7 +142,13 @@ def _sample(models: Models, play: AgentPlay) -> Sample:
     sample = sample_of(models, index, prompt, play.session.account)
     answer = transcript.agent.mark.get("answer")
     answer_text = answer if isinstance(answer, str) else transcript.messages[-1]["content"]
-    return replace(sample, episode=transcript, messages=transcript.messages, answer_text=answer_text)
+    return replace(
+        sample,
+        episode=transcript,
+        messages=transcript.messages,
+        answer_text=answer_text,
+        stopped=not play.session.has_met_a_limit,
+    )
 
 
 def _stand_ins(models: Models, failed: Sequence[AgentPlay]) -> dict[AgentPlay, Sample]:
@@ -151,16 +172,37 @@ def _stand_ins(models: Models, failed: Sequence[AgentPlay]) -> dict[AgentPlay, S
     return samples
 
 
+def _refuse_a_mistaken_agent(agent: Agent, endings: Sequence[Ending]) -> None:
+    """Training could mend none of these."""
+    if not agent.has_played and not any(ending.was_answered for ending in endings):
+        problem = endings[0].problem.rstrip(".")
+        raise UserError(f"{agent.label} got no answer from the actor in any episode. It {problem}.")
+    strays = sum(ending.may_have_used_another_key for ending in endings)
+    if strays >= max(2, len(endings) / 2):
+        raise UserError(
+            f"In {strays} of {len(endings)} episodes, {agent.label} made no call with that episode's key. Calls "
+            "through a shared client would be trained as another episode's, so make a new client in each."
+        )
+    config = agent.config
+    models = (config.critic_model_name_or_path, config.judge_model, config.teacher_model_name_or_path)
+    is_only_reward = config.needs_reward and not (config.reward_function or any(models))
+    has_returned = any(not ending.problem for ending in endings)
+    if is_only_reward and has_returned and not agent.has_played and not any(ending.has_score for ending in endings):
+        raise UserError(
+            f"{agent.label} returns no reward. Let it return a number, or a dict with a score, or add a "
+            "--reward_function or a --judge_model."
+        )
+
+
 def _report_failures(agent: Agent, plays: Sequence[AgentPlay]) -> None:
-    """An agent that never gets an answer from the actor has a mistake in it, which training cannot mend."""
     with watchdog.patient():  # Another rank's agents may still be at work.
-        outcomes = ranks.concatenate([(play.problem, bool(play.session and play.session.calls)) for play in plays])
-    problems = [problem for problem, _ in outcomes if problem]
-    if outcomes and not any(was_answered for _, was_answered in outcomes):
-        raise UserError(f"{agent.label} got no answer from the actor in any episode. It {problems[0].rstrip('.')}.")
+        endings = ranks.concatenate([play.ending for play in plays])
+    _refuse_a_mistaken_agent(agent, endings)
+    agent.has_played = True
+    problems = [ending.problem for ending in endings if ending.problem]
     if problems:
         log.warn(f"{agent.label} fails in some episodes, which go unscored. The log says how.")
-        log.say(f"{len(problems)} of {len(outcomes)} episodes have failed. In the first, the agent {problems[0]}")
+        log.say(f"{len(problems)} of {len(endings)} episodes have failed. In the first, the agent {problems[0]}")
 
 
 def play_agent(models: Models, agent: Agent, share: Sequence[Asked]) -> list[Sample]:
@@ -176,5 +218,5 @@ def play_agent(models: Models, agent: Agent, share: Sequence[Asked]) -> list[Sam
     with sampler.kept_open(opening), ChatServer(agent.model, MODEL_NAME, dispatcher) as server:
         Stage(models, agent, server, dispatcher).run(plays)
     _report_failures(agent, plays)
-    stand_ins = _stand_ins(models, [play for play in plays if play.problem])
-    return [stand_ins[play] if play.problem else _sample(models, play) for play in plays]
+    stand_ins = _stand_ins(models, [play for play in plays if play.ending.problem])
+    return [stand_ins[play] if play.ending.problem else _sample(models, play) for play in plays]

@@ -33,7 +33,12 @@ class ModelCall:
     messages: Messages  # that are new since the parent's reply, and in the end its own reply too
     tools: list[dict[str, Any]] | None
     finished_before: int  # how many calls had been answered when it came
+    has_own_limit: bool  # whether the agent's max_tokens is below the run's
     turn: Turn | None = None  # once it has been answered
+
+    @property
+    def was_cut(self) -> bool:
+        return bool(self.turn and not self.turn.answer.stopped)
 
     @property
     def draws(self) -> int:
@@ -61,6 +66,11 @@ class Session:
     def idle_seconds(self) -> float:
         """Time in which it waits for the actor does not count."""
         return 0.0 if self._open else time.monotonic() - self._last_active
+
+    @property
+    def has_met_a_limit(self) -> bool:
+        """Whether one of the run's lengths has cut any reply."""
+        return any(call.was_cut and not call.has_own_limit for call in self.calls)
 
     @property
     def _is_too_long(self) -> bool:
@@ -121,7 +131,9 @@ class Session:
         )
         request = Request(prompt, sampling, self._index, sample=self._unused_draws(prompt, chat))
         job = Job(request, after=parent.job if parent else None)
-        self._open[job] = ModelCall(job, parent, messages, chat.tools, finished_before=len(self.calls))
+        self._open[job] = ModelCall(
+            job, parent, messages, chat.tools, finished_before=len(self.calls), has_own_limit=sampling.max_tokens < room
+        )
         return job
 
     def end(self, job: Job, chat: ChatRequest, answer: Answer, reply: Message) -> None:
@@ -164,5 +176,11 @@ class Session:
         return Transcript(
             [first.messages[-1], *(turn for call in later for turn in call.messages)],
             calls=sum(turn["role"] == "tool" for call in calls if call.parent for turn in call.messages),
-            agent=AgentRecord(mark, shown, prompt=first.messages[:-1], tools=first.tools),
+            agent=AgentRecord(
+                mark,
+                shown,
+                prompt=first.messages[:-1],
+                tools=first.tools,
+                has_cut_reply=any(call.was_cut for call in path),
+            ),
         )

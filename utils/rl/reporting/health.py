@@ -256,9 +256,10 @@ class Health:
         """Such a run would end as a success, having learned nothing."""
         count = self._rollouts_with_no_score
         if count >= MOST_ROLLOUTS_WITH_NO_SCORE or (is_last and 0 < count == self._rollouts):
+            fails = "the agent fails, as the log shows, or " if self.config.agent else ""
             raise UserError(
-                f"No answer has had a score in {count} rollout(s) in a row: the rewards return None or NaN for all, or "
-                "hang. So the run stops, and saves no model."
+                f"No answer has had a score in {count} rollout(s) in a row: {fails}the rewards return None or NaN for "
+                "all, or hang. So the run stops, and saves no model."
             )
 
     def check_update(self, samples: Sequence[Experience], metrics: dict[str, Any]) -> None:
