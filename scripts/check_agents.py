@@ -1,6 +1,6 @@
-"""Measures agents on SmolLM2-135M-Instruct: how they learn beside --tools, and a rollout of 256 episodes at once.
+"""Measures agents on SmolLM2-135M-Instruct: their learning and speed beside --tools, and 256 episodes at once.
 
-python scripts/check_agents.py [learning] [crowd] [--folder DIR]
+python scripts/check_agents.py [learning] [speed] [crowd] [--folder DIR]
 """
 
 import argparse
@@ -38,23 +38,38 @@ def prepare(folder: Path) -> None:
     )
 
 
+def trained(folder: Path, way: str, name: str, flags: str) -> list[dict[str, Any]]:
+    """The metrics of a run of GRPO. One that has finished is not repeated."""
+    output = folder / f"{way}-{name}"
+    run(
+        f"grpo --data_path {folder}/questions.jsonl {WAYS[way]} {LENGTHS} --per_device_generation_batch_size 4 "
+        f"--samples_per_prompt 4 --hold_out original --save_minutes 0 --resume --output_dir {output} {flags}"
+    )
+    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+
+
+def rollouts_in_words(rows: list[dict[str, Any]]) -> str:
+    seconds = sum(row["rollout_s"] for row in rows)
+    return f"rollouts take {seconds:.1f} s for {16 * sum(row['answer_len'] for row in rows):,.0f} tokens"
+
+
 def learning(folder: Path) -> None:
-    print("| Seed | Way | pass@1 before | After | Rollouts, s | Answer tokens | Largest logprob_gap |")
     for seed in SEEDS:
-        for way, flags in WAYS.items():
-            output = folder / f"{way}-{seed}"
-            run(
-                f"grpo --model_name_or_path {folder}/sft --data_path {folder}/questions.jsonl {flags} {LENGTHS} "
-                "--per_device_generation_batch_size 4 --samples_per_prompt 4 --learning_rate 1e-5 --max_steps 6 "
-                f"--eval_steps 6 --hold_out original --save_minutes 0 --seed {seed} --output_dir {output}"
-            )
-            rows = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+        for way in WAYS:
+            flags = f"--model_name_or_path {folder}/sft --learning_rate 1e-5 --max_steps 6 --eval_steps 6 --seed {seed}"
+            rows = trained(folder, way, str(seed), flags)
             print(
-                f"| {seed} | {way} | {rows[0]['start_eval_pass_at_1']:.2f} | {rows[-1]['eval_pass_at_1']:.2f} | "
-                f"{sum(row['rollout_s'] for row in rows):.1f} | {16 * sum(row['answer_len'] for row in rows):,.0f} | "
-                f"{max(row['logprob_gap'] for row in rows):.0e} |",
+                f"Seed {seed}, {way}: pass@1 {rows[0]['start_eval_pass_at_1']:.2f} -> {rows[-1]['eval_pass_at_1']:.2f}; "
+                f"{rollouts_in_words(rows)}; logprob_gap at most {max(row['logprob_gap'] for row in rows):.0e}",
                 flush=True,
             )
+
+
+def speed(folder: Path) -> None:
+    """The two ways draw differently. With the likeliest tokens of a model that `learning` has left, they play alike."""
+    for way in WAYS:
+        flags = f"--model_name_or_path {folder}/tools-{SEEDS[0]}/actor --top_k 1 --learning_rate 0 --max_steps 4"
+        print(f"The same episodes, {way}: {rollouts_in_words(trained(folder, way, 'speed', flags))}", flush=True)
 
 
 def crowd(folder: Path) -> None:
@@ -100,7 +115,7 @@ def crowd(folder: Path) -> None:
 
 
 def main() -> None:
-    checks = {"learning": learning, "crowd": crowd}
+    checks = {"learning": learning, "speed": speed, "crowd": crowd}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="*", default=list(checks))
     parser.add_argument("--folder", type=Path, default=ROOT / "output/check-agents")
