@@ -58,8 +58,9 @@ def learning(folder: Path) -> None:
         for way in WAYS:
             flags = f"--model_name_or_path {folder}/sft --learning_rate 1e-5 --max_steps 6 --eval_steps 6 --seed {seed}"
             rows = trained(folder, way, str(seed), flags)
+            before = rows[0]["start_eval_pass_at_1"]
             print(
-                f"Seed {seed}, {way}: pass@1 {rows[0]['start_eval_pass_at_1']:.2f} -> {rows[-1]['eval_pass_at_1']:.2f}; "
+                f"Seed {seed}, {way}: pass@1 {before:.2f} -> {rows[-1]['eval_pass_at_1']:.2f}; "
                 f"{rollouts_in_words(rows)}; logprob_gap at most {max(row['logprob_gap'] for row in rows):.0e}",
                 flush=True,
             )

@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import chats
-import openai
 import pytest
 import tiny
 import torch
@@ -25,8 +24,11 @@ from dschat.utils.errors import UserError
 from dschat.utils.rollout.sampling import Sampling, draw_each
 from dschat.utils.rollout.slots import Slots
 from dschat.utils.serving.dispatcher import Dispatcher
-from dschat.utils.serving.server import ChatServer
 from dschat.utils.serving.visitor import Visitor
+
+# A machine with a card may lack these two, and still collects this file.
+openai = pytest.importorskip("openai")
+ChatServer = pytest.importorskip("dschat.utils.serving.server").ChatServer
 
 KEY = "right"
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object", "properties": {}}}}]

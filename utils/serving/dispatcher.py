@@ -67,6 +67,13 @@ class Dispatcher:
             for _ in range(self._orders.qsize()):
                 self._orders.get_nowait()()
 
+    def wait_for(self, requests: int, seconds: float) -> None:
+        """Waits at most so long until that many have come, for a caller who knows that they are on their way."""
+        deadline = time.monotonic() + seconds
+        with suppress(Empty):
+            while len(self._running) < requests:
+                self._orders.get(timeout=max(0, deadline - time.monotonic()))()
+
     def step(self, idle_s: float) -> None:
         """Decodes until the next sync. With nothing to decode, it waits up to `idle_s` for a request."""
         self._take_orders(idle_s)

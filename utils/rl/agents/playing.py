@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from dschat.utils.serving.server import ChatServer
 
 IDLE_S = 0.01
+FIRST_CALLS_S = 1.0  # that a rollout waits for its episodes' first calls, so that those share one prefill
 MODEL_NAME = "actor"
 NO_ANSWER = "returned, though its own key has had no answer from the actor"
 
@@ -74,8 +75,10 @@ class Stage:
 
     def run(self, plays: Sequence[AgentPlay]) -> None:
         self._waiting.extend(plays)
-        in_lockstep = self._models.actor.sampler.access.lockstep
+        sampler = self._models.actor.sampler
         try:
+            self._start_more()
+            self._dispatcher.wait_for(min(len(self._running), sampler.chunks.rollout_rows), FIRST_CALLS_S)
             while True:
                 self._start_more()
                 self._dispatcher.step(IDLE_S)  # even with no episode, since other ranks may need this one's shards
@@ -84,7 +87,7 @@ class Stage:
                         self._end(ended)
                 self._abandon_idle()
                 has_work = bool(self._waiting or self._running)
-                if not (ranks.maximum(has_work) if in_lockstep else has_work):
+                if not (ranks.maximum(has_work) if sampler.access.lockstep else has_work):
                     return
         finally:
             for number in self._running:
