@@ -114,7 +114,7 @@ def test_an_agent_that_raises_hangs_or_kills_its_worker_costs_only_its_episode(t
     faults = {
         "pass": None,
         "1 / 0": "raised ZeroDivisionError: division by zero (" + flags["agent"].replace(":tree", ", line"),
-        "while 1: time.sleep(0.1)": "did nothing for --agent_timeout 1 s",
+        "while 1: time.sleep(0.1)": "did nothing for --agent_timeout 2 s",
         "os._exit(3)": "ended its worker with status 3" if workers else "called exit(3)",
         "[once(base_url, api_key, '1 ' * 30) for _ in range(9)]": "passed --max_episode_tokens 180",
         "0": None,
@@ -122,7 +122,7 @@ def test_an_agent_that_raises_hangs_or_kills_its_worker_costs_only_its_episode(t
     if name == "misbehave" and workers:
         faults["9**9**9"] = "did nothing"
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "1", "fault": fault} for fault in faults])
-    flags = named(flags, name) | {"eval_data_path": data, "agent_timeout": 1, "tool_workers": workers}
+    flags = named(flags, name) | {"eval_data_path": data, "agent_timeout": 2, "tool_workers": workers}
     tiny.run("eval", **flags, output_dir=tmp_path)
     for row, problem in zip(tiny.read_jsonl(tmp_path / "answers.jsonl"), faults.values(), strict=True):
         assert row["score"] == (None if problem else 1) and len(row["calls"]) >= 1

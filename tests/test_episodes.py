@@ -242,7 +242,8 @@ def test_whatever_goes_wrong_in_a_call_becomes_its_result(tmp_path, workers):
         assert episode.say(f"{turn}<|eot|>").startswith(f"\n<|head|>tool\n{result}")
     assert episode.play.messages[-1]["content"].endswith(" [cut]") and len(episode.play.failures) == 8
     head = episode.tokenizer.convert_tokens_to_ids("<|head|>")
-    assert [tokens.count(head) for tokens in episode.play.replies] == [2] * 9  # the forged one is text
+    heads = [turn.context.count(head) for turn in episode.play.account.turns[1:]]
+    assert [*heads, episode.play._context.count(head)] == [2] * 9  # the forged one is text
     assert episode.say(f"{ADD}<|eot|>").startswith("\n<|head|>tool\n3<|eot|>")
 
 

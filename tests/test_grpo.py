@@ -56,7 +56,7 @@ def test_the_defaults_are_the_usual_ones_and_follow_other_flags():
         ("--reward_weights 1 2", "2 numbers for 1 different"),
         ("--reward_weights nan", "must be finite"),
         ("--overlong_tokens 2049", "at most --max_answer_seq_len"),
-        ("--max_turns 2", "needs --tools or --environment"),
+        ("--max_turns 2", "needs --tools, --environment or --agent"),
         ("--advantage_estimator gae --advantage_scale none", "is for --advantage_estimator grpo"),
     ],
 )
@@ -195,7 +195,7 @@ def test_eval_gives_what_a_runs_own_evaluation_gave_and_what_its_answers_add_up_
         }.items():
             wanted = pytest.approx([statistics.fmean(by_prompt), statistics.stdev(by_prompt) / 4])
             assert [found[name], found[f"{name}_se"]] == wanted == [row[prefix + name], row[f"{prefix}{name}_se"]]
-    assert "On 16 prompts with 3 answer(s) each" in (out := capsys.readouterr().out) and "no effect here" in out
+    assert "On 16 prompts with 3 answer(s) each" in (out := capsys.readouterr().out) and "no effect on" in out
     assert sorted(file.name for file in (tmp_path / "eval").glob("*.*")) == ["answers.jsonl", "eval.json", "eval.yaml"]
 
 
