@@ -167,7 +167,7 @@ def test_help_has_every_flag_under_a_topic_and_those_with_no_effect_last(command
     *topics, last = re.split(r"(?m)^(?=\S.*:$)", text)
     assert len(topics) > 8 and "recipe's own" not in text and "--data_path" in topics[3]
     if command in ("eval", "sample"):
-        assert "--eval_samples" in text and "--kl_ctl" not in text and "No effect" not in text
+        assert "--eval_prompts" in text and "--kl_ctl" not in text and "No effect" not in text
         return
     assert last.count("\n  --") == last.count("No effect: ") == text.count("No effect: ") > 0
 
