@@ -110,6 +110,14 @@ def test_figures_say_how_few_prompts_they_are_over_and_none_is_an_error(flags, c
         dschat.train("eval", **flags, reward_function=lambda answers: [None] * len(answers))
 
 
+def test_a_users_function_called_judge_keeps_a_detail_called_failures(flags):
+    def judge(answers):
+        return [{"score": 1, "failures": 2} for _ in answers]
+
+    (found,) = dschat.train("eval", **flags, reward_function=judge).metrics
+    assert found["eval_reward/judge/failures"] == 2
+
+
 def test_eval_and_training_seed_users_functions_alike_and_an_evaluation_changes_no_update(grpo, flags, tmp_path):
     def luck(answers):
         return [random.random() for _ in answers]

@@ -62,7 +62,8 @@ def scorer_metrics(outcomes: Sequence[Outcome]) -> dict[str, float]:
         for name, value in {**outcome.scores, **outcome.details}.items():
             if isinstance(value, int | float) and math.isfinite(value) and not name.endswith(f"/{TIMED_OUT}"):
                 columns[name].append(value)
-    totals = {f"judge_{name}": sum(columns.pop(f"judge/{name}")) for name in JUDGE_COUNTS if f"judge/{name}" in columns}
+    has_judge = all(f"judge/{name}" in columns for name in JUDGE_COUNTS)  # A user's function may be called judge too.
+    totals = {f"judge_{name}": sum(columns.pop(f"judge/{name}")) for name in JUDGE_COUNTS} if has_judge else {}
     curves = {f"reward/{name}": sum(map(float, values)) / len(values) for name, values in columns.items()}
     return curves | totals | {"unscored_share": fmean(outcome.score is None for outcome in outcomes)}
 
