@@ -149,6 +149,13 @@ def test_eval_keeps_its_answers_as_they_come_and_resumes_to_the_same_figures(fla
     is_mended = True
     with pytest.raises(UserError, match="a change in"):
         dschat.train("eval", **flags | {"temperature": 0.5}, output_dir=tmp_path / "cut", resume=True)
+    answers = tmp_path / "cut/answers.jsonl"
+    saved = answers.read_bytes()
+    first, second, rest = saved.split(b"\n", 2)
+    answers.write_bytes(first + b" " * (len(second) + 1) + b"\n" + rest)  # of the same size
+    with pytest.raises(UserError, match="has lost some answers"):
+        dschat.train("eval", **flags, output_dir=tmp_path / "cut", resume=True)
+    answers.write_bytes(saved)
     resumed = dschat.train(
         "eval", reward_function=reward, rollout_batch_size=1, output_dir=tmp_path / "cut", resume=True
     )

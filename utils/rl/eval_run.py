@@ -109,6 +109,8 @@ class EvalRun:
                     lines = answers.read(sizes[ANSWERS]).splitlines()
                 self._outcomes = [Outcome.from_row(json.loads(line)) for line in lines]
                 self._counts.update(state.get("counts", {}))
+                if len(self._outcomes) != state["answers"]:
+                    problems.append(f"{ANSWERS} has lost some answers")
         except (OSError, ValueError, KeyError, TypeError):
             problems = [f"{', '.join(self.line_files)} or {EVAL_STATE} is damaged"]
         if problems:
@@ -190,6 +192,7 @@ class EvalRun:
         state: dict[str, Any] = {
             "identity": self._identity(),
             "flags": self._config.used_values(),
+            "answers": len(self._outcomes),
             "counts": self._counts,
         }
         for name, rows in lines.items():
