@@ -151,6 +151,7 @@ def _write(
     write_page(
         "compare.html",
         folder / PAGE,
+        "--output_dir",
         summary=summary,
         comparisons=comparisons,
         measure=measure,

@@ -61,6 +61,7 @@ def write_report(folders: Sequence[Path], file: Path) -> None:
     write_page(
         "report.html",
         file,
+        "--output",
         runs=runs,
         overview=overview(runs),
         flags=differing_flags(runs),
