@@ -49,6 +49,7 @@ GOOD_RATINGS = GOOD_LABELS | {"yes", "y", "+", "positive", "thumbsup", "upvote",
 BAD_RATINGS = BAD_LABELS | {"no", "n", "-", "negative", "thumbsdown", "downvote", "downvoted", "disliked"}
 BAD_RATINGS |= {"unhelpful", "not_helpful"}
 NO_RATINGS = {"none", "null", "nan", "n/a", "neutral", "unrated", ""}
+ALL_RATINGS = GOOD_RATINGS | BAD_RATINGS | NO_RATINGS
 ENDING_NAME = "finish_reason"  # As in OpenAI's logs, "length" there marks an answer that was cut.
 EMOJI_MODIFIERS = "[\ufe0f\U0001f3fb-\U0001f3ff]"  # such as the tone of a thumb's skin
 EMPTY_VALUES: tuple[object, ...] = (None, {}, "[]", "{}")
@@ -170,7 +171,7 @@ class ColumnSurvey:
                 continue
             self.kinds[name].add(_kind(name, value))
             labels = self.labels.get(column_key(name))
-            if labels is not None and len(labels) <= len(GOOD_RATINGS | BAD_RATINGS | NO_RATINGS):
+            if labels is not None and len(labels) <= len(ALL_RATINGS):
                 labels.add(spelled_label(value))
 
     def _note_prefixes(self, row: Row) -> None:
@@ -195,6 +196,18 @@ class ColumnSurvey:
         if len(spellings) > 1 and self._clashes.issuperset(spellings):
             raise UserError(f"{self.name} has the columns {spellings}, which differ only in case. Rename one.")
         return spellings[0] if spellings else None
+
+    def given(self, flag: str, name: str) -> str:
+        """The table's spelling of a column that a flag names."""
+        column = self.named(name)
+        if not column:
+            raise UserError(f"{flag} {name}: {self.name} has no such column. It has: {self.listing()}.")
+        return column
+
+    def present(self, names: Iterable[str]) -> list[str]:
+        """The table's spellings of those of these columns that it has."""
+        spellings = [self.named(name) for name in names]
+        return [column for column in spellings if column]
 
     def holds(self, column: str | None, *kinds: str) -> bool:
         """Whether the column has a value of any of these kinds. With no kinds given, any value counts."""

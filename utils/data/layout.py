@@ -8,18 +8,11 @@ from typing import Any
 
 from dschat.utils import log
 from dschat.utils.data.columns import (
-    BAD_LABELS,
-    BAD_RATINGS,
-    BAD_WORDS,
     CHAT_NAMES,
     CONTEXT_NAMES,
     ENDING_NAME,
     EXTRA_NAMES,
-    GOOD_LABELS,
-    GOOD_RATINGS,
-    LABEL_NAMES,
     MOST_COLUMNS_SHOWN,
-    NO_RATINGS,
     RATING_NAMES,
     USUAL_NAMES,
     ColumnSurvey,
@@ -45,6 +38,7 @@ from dschat.utils.data.conversation import (
     structured,
 )
 from dschat.utils.data.folders import listed
+from dschat.utils.data.labels import find_labels, find_ratings
 from dschat.utils.data.text_lines import Row
 from dschat.utils.errors import UserError
 from dschat.utils.flags.shared import DataFlags
@@ -94,9 +88,11 @@ class Layout:
 
         self.context = self._find_context()
         self.extras = {part: self.columns.first_filled(names) for part, names in EXTRA_NAMES.items()}
-        self._no_ratings = NO_RATINGS
-        self._bad_labels = BAD_RATINGS if is_rated else BAD_LABELS
-        self.label = self._find_rating() if is_rated else self._find_label()
+        if is_rated:
+            self._labels = find_ratings(self.columns, flags.label_column, self.rejected)
+        else:
+            self._labels = find_labels(self.columns, flags.label_column, self.chosen, self.rejected, answers > 0)
+        self.label = self._labels.column
         reads_one_answer = answers == 1 and not self.rejected and flags.label_column != ""
         self.ending = self.columns.named(ENDING_NAME) if reads_one_answer else None
         self.answers_repeat_prompt = self._answers_start_with_prompt()
@@ -107,26 +103,15 @@ class Layout:
         """Finds a part's column. A part that the step does not need still shapes the prompt, but causes no error."""
         try:
             given = getattr(self.flags, f"{part}_column")
-            return self._given_column(f"--{part}_column", given) if given else self._usual_column(part)
+            return self.columns.given(f"--{part}_column", given) if given else self._usual_column(part)
         except UserError:
             if is_needed:
                 raise
             return None
 
-    def _given_column(self, flag: str, name: str) -> str:
-        column = self.columns.named(name)
-        if not column:
-            raise UserError(f"{flag} {name}: {self.name} has no such column. It has: {self.columns.listing()}.")
-        return column
-
-    def _present(self, names: Iterable[str]) -> list[str]:
-        """The table's spellings of those of these columns that it has."""
-        spellings = [self.columns.named(name) for name in names]
-        return [column for column in spellings if column]
-
     def _usual_column(self, part: str) -> str | None:
         for group in USUAL_NAMES[part]:
-            present = self._present(group)
+            present = self.columns.present(group)
             filled = [column for column in present if self.columns.holds(column)]
             if len(filled) > 1:
                 raise UserError(
@@ -140,68 +125,11 @@ class Layout:
         """Finds the columns that hold more of the question, such as Alpaca's input and Dolly's context."""
         if self.flags.prompt_column:
             return []
-        return self._present(CONTEXT_NAMES.get(column_key(self.prompt), ()))
+        return self.columns.present(CONTEXT_NAMES.get(column_key(self.prompt), ()))
 
     def _answers_start_with_prompt(self) -> bool:
         filled = [column for column in (self.chosen, self.rejected) if self.columns.holds(column)]
         return bool(filled) and all(self.columns.always_starts_with(column, self.prompt) for column in filled)
-
-    def _find_label(self) -> str | None:
-        """Finds the column that marks answers as good or bad. A column with other values, such as classes, does not."""
-        given = self.flags.label_column
-        column = None
-        if given:
-            column = self._given_column("--label_column", given)
-        elif given is None and not self.rejected:
-            of_thumbs = [column for column in self._present(RATING_NAMES) if self._holds_only_ratings(column)]
-            column = self.columns.first_filled([*of_thumbs, *LABEL_NAMES])
-        if not column or column == self.chosen or not self.needed:
-            return None
-        if self._holds_only_ratings(column):
-            self._bad_labels = BAD_RATINGS
-            return column
-        labels = self.columns.labels[column_key(column)]
-        others = sorted(labels - GOOD_LABELS - BAD_LABELS)
-        if others and (given or labels & BAD_WORDS):
-            raise UserError(
-                f"{self.name}: the column {column!r} seems to mark good and bad answers, but holds {others[0]!r:.40}. "
-                "Use true and false in it, or pass --label_column '' to train on the bad ones too."
-            )
-        return None if others else column
-
-    def _holds_only_ratings(self, column: str) -> bool:
-        """In a column that is merely called label, words such as positive are more likely classes."""
-        labels = self.columns.labels[column_key(column)] - NO_RATINGS
-        is_labels_alone = column_key(column) == "label" and not labels <= GOOD_LABELS | BAD_LABELS
-        return bool(labels) and labels <= GOOD_RATINGS | BAD_RATINGS and not is_labels_alone
-
-    def _find_rating(self) -> str | None:
-        """Finds the column of thumbs, for a step that needs one. Pairs need none, and so give None."""
-        if self.flags.label_column:
-            candidates = [self._given_column("--label_column", self.flags.label_column)]
-        elif self.columns.holds(self.rejected):
-            return None
-        else:
-            candidates = [column for column in self._present(RATING_NAMES) if self.columns.holds(column)]
-        if not candidates:
-            raise UserError(
-                f"{self.name} has no field that marks answers as good or bad, and no pairs. Looked for: "
-                f"{', '.join(RATING_NAMES)}. Found: {self.columns.listing()}. Name it with --label_column."
-            )
-        labels = {column: self.columns.labels[column_key(column)] for column in candidates}
-        others = {column: sorted(labels[column] - GOOD_RATINGS - BAD_RATINGS - NO_RATINGS) for column in candidates}
-        usable = [column for column in candidates if not others[column]]
-        if not usable:
-            raise UserError(
-                f"{self.name}: the column {candidates[0]!r} must mark each answer as good or bad, but holds "
-                f"{others[candidates[0]][0]!r:.40}. Use true and false in it, or name another with --label_column."
-            )
-        if len(usable) > 1:
-            raise UserError(f"{self.name} has both {usable[0]!r} and {usable[1]!r}. Choose one with --label_column.")
-        (column,) = usable
-        if labels[column] & {"0", "0.0"} and labels[column] & {"-1", "-1.0"}:
-            self._no_ratings = NO_RATINGS | {"0", "0.0"}  # Between 1 and -1, a zero is no vote.
-        return column
 
     def _refuse_what_is_missing(self) -> None:
         columns = self.columns
@@ -327,7 +255,7 @@ class Layout:
         if not isinstance(arguments, dict):
             raise UserError(f"{place}: the field 'chat_template_kwargs' must be a mapping, not {arguments!r:.60}.")
         label = spelled_label(field_of(row, self.label))
-        is_bad = label in self._bad_labels
+        is_bad = label in self._labels.bad
         is_cut = field_of(row, self.ending) == "length"  # Learning it would teach the model to stop in mid-sentence.
         draft = Conversation(
             prompt,
@@ -346,7 +274,7 @@ class Layout:
         else:
             conversation = self._as_text(draft, answers)
         if self.is_rated and self.label:  # A label is of the first answer alone.
-            is_unusable = label in self._no_ratings or (is_cut and not is_bad)
+            is_unusable = label in self._labels.unrated or (is_cut and not is_bad)
             return replace(conversation, answers=() if is_unusable else conversation.answers[:1])
         return conversation
 
