@@ -97,6 +97,11 @@ class Case:
             return {}
         return {answer: by_id[name] for name, answer in zip(self.ids, self.answers, strict=True)}
 
+    def ruling(self, reply: str, prompt_tokens: int, completion_tokens: int) -> Ruling:
+        verdicts = self.read(reply)
+        problem = "" if verdicts else f"gives no verdict in {reply!r:.300}."
+        return Ruling(verdicts, problem, prompt_tokens, completion_tokens)
+
 
 def _objects_in(text: str) -> Iterator[dict[str, Any]]:
     """Judges wrap their lines in lists, fences and remarks."""

@@ -79,11 +79,8 @@ class LocalJudge:
         for name, reason, score in zip(case.ids, texts[::2], texts[1::2], strict=False):
             number = SCORE.match(score)
             lines.append(json.dumps({"id": name, "reason": reason.strip(), "score": number[1] if number else score}))
-        reply = "\n".join(lines)
-        verdicts = case.read(reply)
-        return Ruling(
-            verdicts,
-            problem="" if verdicts else f"gives no verdict in {reply!r:.300}.",
+        return case.ruling(
+            "\n".join(lines),
             prompt_tokens=len(prompt),
             completion_tokens=sum(len(turn.tokens) for turn in episode.turns),
         )

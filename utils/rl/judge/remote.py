@@ -91,11 +91,9 @@ class RemoteJudge:
             reply = self._without_key(completion.choices[0].message.content)
         except (AttributeError, IndexError, TypeError):
             reply = ""
-        verdicts = case.read(reply)
         usage = getattr(completion, "usage", None)
-        return Ruling(
-            verdicts,
-            problem="" if verdicts else f"gives no verdict in {reply!r:.300}.",
+        return case.ruling(
+            reply,
             prompt_tokens=getattr(usage, "prompt_tokens", None) or 0,
             completion_tokens=getattr(usage, "completion_tokens", None) or 0,
         )
