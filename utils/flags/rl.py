@@ -379,6 +379,12 @@ class RLConfig(RunConfig):
         return bool(models or self.reward_function or self.environment or self.agent)
 
     @property
+    def needs_episode_reward(self) -> bool:
+        """Whether only the environment or the agent is left to give the reward."""
+        models = (self.critic_model_name_or_path, self.judge_model, self.teacher_model_name_or_path)
+        return self.needs_reward and not (self.reward_function or any(models))
+
+    @property
     def has_episodes(self) -> bool:
         return bool(self.tools or self.environment or self.agent)
 

@@ -186,9 +186,7 @@ def _refuse_a_mistaken_agent(agent: Agent, endings: Sequence[Ending]) -> None:
             f"In {strays} of {len(endings)} episodes, {agent.label} made no call with that episode's key. Calls "
             "through a shared client would be trained as another episode's, so make a new client in each."
         )
-    config = agent.config
-    models = (config.critic_model_name_or_path, config.judge_model, config.teacher_model_name_or_path)
-    is_only_reward = config.needs_reward and not (config.reward_function or any(models))
+    is_only_reward = agent.config.needs_episode_reward
     has_returned = any(not ending.problem for ending in endings)
     if is_only_reward and has_returned and not agent.has_played and not any(ending.has_score for ending in endings):
         raise UserError(

@@ -122,9 +122,7 @@ class Toolbox:
 
         if hasattr(environment, "get_reward"):
             self.reward_name = name
-        config = self.config
-        models = (config.critic_model_name_or_path, config.judge_model, config.teacher_model_name_or_path)
-        if config.needs_reward and not (self.reward_name or config.reward_function or any(models)):
+        if self.config.needs_episode_reward and not self.reward_name:
             raise UserError(f"{self.label} has no method get_reward. Give it one, or add a --reward_function.")
 
     def _step(self, desk: Desk, what: str, function: Any, arguments: dict[str, Any] | None = None) -> Any:
