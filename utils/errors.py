@@ -1,5 +1,6 @@
 """Failures that end a command with a message and an exit status, and no traceback."""
 
+import os
 import re
 
 ERROR_PREFIX = "dschat: error: "
@@ -44,3 +45,7 @@ def brief(error: BaseException) -> str:
 def printable(text: str) -> str:
     """With its control characters written out, so that users' text cannot steer a terminal."""
     return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def port_error(port: int, error: OSError) -> UserError:
+    return UserError(f"Port {port} cannot be used: {os.strerror(error.errno or 0)}. Pass another --port.")

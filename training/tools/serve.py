@@ -14,7 +14,7 @@ from dschat.utils.configs import ComputeConfig
 from dschat.utils.data.prompter import Prompter
 from dschat.utils.engine.building import Builder
 from dschat.utils.engine.predictor import Predictor
-from dschat.utils.errors import DoesNotFit, UserError
+from dschat.utils.errors import DoesNotFit, port_error
 from dschat.utils.flags.parser import Topic, flag, flag_of
 from dschat.utils.flags.rl import RLConfig
 from dschat.utils.flags.shared import FormatFlags
@@ -69,7 +69,7 @@ def _refuse_a_busy_port(port: int) -> None:
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
-        raise UserError(f"Port {port} cannot be used: {os.strerror(error.errno or 0)}. Pass another --port.") from None
+        raise port_error(port, error) from None
 
 
 def _load(config: ServeConfig, spec: ModelSpec, prompter: Prompter, opening: Opening) -> Sampler:

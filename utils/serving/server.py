@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import os
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
@@ -13,7 +12,7 @@ from aiohttp import web
 
 from dschat.utils import log
 from dschat.utils.data.conversation import Message
-from dschat.utils.errors import UserError, brief
+from dschat.utils.errors import UserError, brief, port_error
 from dschat.utils.rollout.sampling import Answer
 from dschat.utils.serving.chat_model import ChatModel
 from dschat.utils.serving.dispatcher import Dispatcher, Job
@@ -75,9 +74,7 @@ class ChatServer:
             self._in_its_thread(web.TCPSite(self._runner, HOST, self._port, backlog=BACKLOG).start())
         except OSError as error:
             self.__exit__()
-            raise UserError(
-                f"Port {self._port} cannot be used: {os.strerror(error.errno or 0)}. Pass another --port."
-            ) from None
+            raise port_error(self._port, error) from None
         self.base_url = f"http://{HOST}:{self._runner.addresses[0][1]}/v1"
         return self
 
