@@ -39,7 +39,7 @@ def _training_lines(plan: Plan) -> Iterator[str]:
     workload = plan.estimator.workload
     main = plan.estimator.main
     ranks = plan.machine.ranks
-    unit = "pairs" if workload.sequences_per_item == 2 else "sequences"
+    unit = "pairs" if workload.sequences_per_item == 2 and not workload.rollouts else "sequences"
     recomputed = ", ".join(
         f"{count} of the {role}'s {plan.estimator.footprints[role].layers}"
         for role, count in chunks.recompute_layers.items()
