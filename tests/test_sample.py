@@ -118,6 +118,23 @@ def test_answers_that_all_score_0_are_no_best_unless_that_is_asked_for(tmp_path,
     assert tiny.read_jsonl(tmp_path / "rows.jsonl")
 
 
+def test_the_rows_of_a_run_with_few_flags_train_in_bf16(tmp_path, chatter, flags):
+    model = {"model_name_or_path": chatter, "dtype": "bf16"}
+    dschat.train(
+        "sample",
+        **model,
+        data_path=flags["data_path"],
+        reward_function=length,
+        keep="pairs",
+        output_dir=tmp_path / "rows",
+    )
+    for loss in ("ipo", "normalized"):
+        run = dschat.train(
+            "dpo", **model, data_path=tmp_path / "rows", preference_loss=loss, output_dir=tmp_path / loss
+        )
+        assert 0 < run.metrics[0]["loss"] < float("inf") and run.metrics[0]["grad_norm"] > 0
+
+
 def test_sampling_resumes_to_the_same_rows(tmp_path, flags, capsys):
     calls = []
 
